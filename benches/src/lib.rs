@@ -1,0 +1,1 @@
+//! Throughput benchmarks for castiron's backends.

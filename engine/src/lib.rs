@@ -1,0 +1,1 @@
+//! Fast inference for quantized language models.

@@ -1,0 +1,118 @@
+//! The contract between the engine and a device.
+
+use std::{fmt, time::Duration};
+
+use crate::{Graph, Result, Step, StepOutput};
+
+/// Positions in one page of the attention cache.
+pub const PAGE_POSITIONS: usize = 64;
+
+/// Told the bytes of weights loaded so far, and their total.
+pub type Progress<'a> = &'a (dyn Fn(u64, u64) + Sync);
+
+/// A device that compiles graphs.
+pub trait Backend: Send + Sync {
+    /// The hardware's name, such as `NVIDIA H100 80GB HBM3`.
+    fn name(&self) -> String;
+
+    /// The memory that plans may use.
+    fn memory(&self) -> Result<Memory>;
+
+    /// The size of one cache page, over all of the graph's attention nodes.
+    fn page_bytes(&self, graph: &Graph, cache_type: CacheType) -> u64;
+
+    /// Loads the weights, readies every kernel and allocates all the memory that steps within `limits` need.
+    fn compile(&self, graph: &Graph, limits: &Limits, progress: Progress<'_>) -> Result<Box<dyn Plan>>;
+
+    /// Measures the device's bandwidth and matrix rate, in about a second.
+    fn measure_ceilings(&self) -> Result<Ceilings>;
+
+    /// The relative rms error that a row of results may have against exact arithmetic.
+    fn tolerance(&self, graph: &Graph, cache_type: CacheType) -> f64;
+}
+
+/// A compiled graph with its cache.
+pub trait Plan: Send {
+    /// Queues a step. At most two may be waiting, so that the next is queued before the last is read.
+    fn submit(&mut self, step: &Step) -> Result<()>;
+
+    /// Awaits the oldest step that was submitted.
+    fn wait(&mut self) -> Result<StepOutput>;
+
+    /// Runs one step to its end.
+    fn run(&mut self, step: &Step) -> Result<StepOutput> {
+        self.submit(step)?;
+        self.wait()
+    }
+
+    /// Runs a step `repeats` times and gives the mean time of its ops, leaving out the transfer of its input and
+    /// results, and the input's conversion to the backend's operand type.
+    fn time(&mut self, step: &Step, repeats: usize) -> Result<Duration>;
+}
+
+/// The most that a plan's steps may ask for.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Limits {
+    /// Rows in a step.
+    pub rows: usize,
+    /// Rows of a step whose results are wanted.
+    pub outputs: usize,
+    /// Spans in a step.
+    pub sequences: usize,
+    /// Positions in a sequence.
+    pub context: usize,
+    /// Pages in the cache, which all sequences share.
+    pub pages: usize,
+    /// How keys and values are stored.
+    pub cache_type: CacheType,
+    /// Fills working memory with NaN before each step and fails a step that writes outside its buffers. Slow.
+    pub guarded: bool,
+}
+
+impl Limits {
+    /// Room for one sequence of `rows` rows in a single step, all of them outputs.
+    pub fn for_rows(rows: usize) -> Self {
+        let pages = rows.div_ceil(PAGE_POSITIONS);
+        Self { rows, outputs: rows, sequences: 1, context: rows, pages, cache_type: CacheType::F16, guarded: false }
+    }
+}
+
+/// How keys and values are stored.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+pub enum CacheType {
+    /// IEEE 754 binary16.
+    #[default]
+    F16,
+    /// Three bits less exact than f16, with the range of f32.
+    Bf16,
+    /// Eight bits a value, with an f16 scale for every 32.
+    Q8_0,
+}
+
+impl fmt::Display for CacheType {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::F16 => "f16",
+            Self::Bf16 => "bf16",
+            Self::Q8_0 => "q8_0",
+        })
+    }
+}
+
+/// A device's memory, in bytes.
+#[derive(Clone, Copy, Debug)]
+pub struct Memory {
+    /// Not in use.
+    pub free: u64,
+    /// Installed.
+    pub total: u64,
+}
+
+/// The rates that bound every kernel on a device.
+#[derive(Clone, Copy, Debug)]
+pub struct Ceilings {
+    /// Bytes read from memory in a second.
+    pub bytes_per_second: f64,
+    /// Multiplications and additions in a second, in the operand type of the backend's matmul.
+    pub operations_per_second: f64,
+}

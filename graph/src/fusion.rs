@@ -1,0 +1,88 @@
+//! The pass that groups ops into the stages that a backend runs.
+
+use std::sync::Arc;
+
+use crate::{Activation, Attention, Graph, Norm, Rope, Value, Vector, Weight};
+
+/// The fusions that a backend accepts.
+#[derive(Clone, Copy, Debug)]
+pub struct Accepts {
+    /// A norm before a matmul.
+    pub norm: bool,
+    /// A bias, then a gate or a residual, after a matmul.
+    pub epilogue: bool,
+    /// The most matmuls of one input in one stage.
+    pub merged: usize,
+    /// RoPE of the queries and keys within attention.
+    pub rope: bool,
+}
+
+/// Ops that run as one.
+#[derive(Clone, Debug)]
+pub enum Stage {
+    /// One input times one or more matrices.
+    Matmul(MatmulStage),
+    /// Attention over a cache.
+    Attention(AttentionStage),
+    /// The graph's node for this value, which is never a matmul or attention.
+    Single(Value),
+}
+
+/// One input times one or more matrices, whose types may differ.
+#[derive(Clone, Debug)]
+pub struct MatmulStage {
+    /// The rows to multiply.
+    pub input: Value,
+    /// Applied to them first.
+    pub norm: Option<Norm>,
+    /// The matrices and what becomes of their products.
+    pub products: Products,
+}
+
+/// What becomes of a stage's products.
+#[derive(Clone, Debug)]
+pub enum Products {
+    /// Each is a value of its own.
+    Separate(Vec<Product>),
+    /// `activation(gate) * up`, neither with a bias.
+    Gated {
+        /// The matrix whose product is activated.
+        gate: Arc<Weight>,
+        /// The matrix whose product is not.
+        up: Arc<Weight>,
+        /// The function on the gate.
+        activation: Activation,
+        /// The result.
+        output: Value,
+    },
+}
+
+/// `input * weight + bias + residual`.
+#[derive(Clone, Debug)]
+pub struct Product {
+    /// The matrix.
+    pub weight: Arc<Weight>,
+    /// Added to each row.
+    pub bias: Option<Vector>,
+    /// Added element by element.
+    pub residual: Option<Value>,
+    /// The result.
+    pub output: Value,
+}
+
+/// Attention, with the rotation of its queries and keys.
+#[derive(Clone, Debug)]
+pub struct AttentionStage {
+    /// Queries, before `rope`.
+    pub query: Value,
+    /// Keys, before `rope`.
+    pub key: Value,
+    /// Values.
+    pub value: Value,
+    /// Applied to the queries and keys first.
+    pub rope: Option<Rope>,
+    /// The shape of the heads.
+    pub shape: Attention,
+    /// The result.
+    pub output: Value,
+}

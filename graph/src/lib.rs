@@ -1,0 +1,21 @@
+//! The tensor graph, its passes, and the contract that every backend meets.
+//!
+//! A [`Graph`] is built once, with the number of rows left open. A [`Backend`] compiles it into a [`Plan`], which
+//! runs [`Step`]s.
+
+mod backend;
+mod error;
+pub mod fusion;
+mod graph;
+pub mod memory;
+mod op;
+mod step;
+mod weight;
+
+pub use backend::{Backend, CacheType, Ceilings, Limits, Memory, PAGE_POSITIONS, Plan, Progress};
+pub use castiron_quant::WeightType;
+pub use error::{Error, Result};
+pub use graph::{Graph, Node, Rows, Value};
+pub use op::{Activation, Attention, Norm, Op, Pairing, Rope};
+pub use step::{Choice, Input, Readback, Sampling, Span, Step, StepOutput};
+pub use weight::{Bytes, Vector, Weight};

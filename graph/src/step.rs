@@ -1,0 +1,77 @@
+//! One pass through a plan: what goes in and what comes back.
+
+/// The rows of one pass, grouped by sequence.
+#[derive(Clone, Debug, Default)]
+pub struct Step {
+    /// One for each sequence. Rows and results follow this order.
+    pub spans: Vec<Span>,
+    /// What comes back for each output row.
+    pub readback: Readback,
+}
+
+/// Consecutive positions of one sequence.
+#[derive(Clone, Debug)]
+pub struct Span {
+    /// Its rows.
+    pub input: Input,
+    /// The position of the first row. The cache holds every earlier one.
+    pub position: usize,
+    /// The sequence's cache pages in order, through the last row's. Empty if the graph has no attention.
+    pub pages: Vec<u32>,
+    /// How many rows, counted from the end, are outputs.
+    pub outputs: usize,
+    /// How tokens are chosen for those rows.
+    pub sampling: Sampling,
+}
+
+/// The rows of a span.
+#[derive(Clone, Debug)]
+pub enum Input {
+    /// Token ids, for a graph that starts with an embedding.
+    Tokens(Vec<u32>),
+    /// One token: the choice with this index in the step submitted just before, which need not have been awaited.
+    Chosen(usize),
+    /// Whole rows, for a graph that starts with an input.
+    Values(Vec<f32>),
+}
+
+/// What comes back for each output row.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Readback {
+    /// The row itself.
+    #[default]
+    Values,
+    /// A token, chosen on the device from the row as logits.
+    Choices,
+}
+
+/// How a token is chosen: the largest of `logit / temperature + noise`, the lowest id winning a tie.
+///
+/// The noise is Gumbel, so the choice follows the softmax. It depends on the seed, the row's position and the token
+/// alone: with `key = mix(seed + (position + 1) * G)` and `G = 0x9e3779b97f4a7c15`, it is `-ln(-ln(1 - u))` for
+/// `u = ((mix(key + (token + 1) * G) >> 41) + 0.5) / 2^23`, where `mix` is the SplitMix64 finalizer.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Sampling {
+    /// Zero takes the largest logit.
+    pub temperature: f32,
+    /// Selects the noise.
+    pub seed: u64,
+}
+
+/// A chosen token.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Choice {
+    /// Its id, which is within the row even if the logits were not finite.
+    pub token: u32,
+    /// Its natural log-probability at temperature 1. NaN if any logit was NaN or infinite.
+    pub logprob: f32,
+}
+
+/// The results of a step. The field that its [`Readback`] does not name is empty.
+#[derive(Clone, Debug, Default)]
+pub struct StepOutput {
+    /// The output rows, one after another.
+    pub values: Vec<f32>,
+    /// One for each output row.
+    pub choices: Vec<Choice>,
+}
