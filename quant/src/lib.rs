@@ -1,5 +1,31 @@
-//! Block formats: their layout, reference decoders and encoders.
+//! The block formats of GGUF weights: their layouts, reference decoders and encoders.
+//!
+//! ```
+//! use castiron_quant::WeightType;
+//!
+//! let weight_type: WeightType = "q8_0".parse()?;
+//! let weights: Vec<f32> = (0..64).map(|i| (i as f32).sin()).collect();
+//!
+//! let mut blocks = vec![0; weight_type.row_bytes(weights.len()).unwrap()];
+//! weight_type.encode(&weights, &mut blocks)?;
+//!
+//! let mut decoded = [0.0; 64];
+//! weight_type.decode(&blocks, &mut decoded);
+//! assert!(weights.iter().zip(decoded).all(|(weight, decoded)| (weight - decoded).abs() < 0.005));
+//! # Ok::<(), castiron_quant::Error>(())
+//! ```
+//!
+//! Every type but the plain floats comes down to [`Group`]s of small integers with a scale and an offset, so an
+//! integer kernel can serve them all through [`WeightType::unpack`].
 
+pub mod codebook;
+mod decode;
+mod encode;
+mod error;
+mod formats;
+mod random;
 mod weight_type;
 
+pub use decode::Group;
+pub use error::{Error, Result};
 pub use weight_type::WeightType;

@@ -1,0 +1,115 @@
+//! Each type's bit layout, beside the function that reads it.
+//!
+//! Numbers are little-endian. `d` is a block's f16 scale. "4-bit/32" is an array of 4-bit fields with a stride of 32:
+//! fields 0 to 31 take the lowest bits of 32 consecutive bytes, fields 32 to 63 the next bits of the same bytes, and
+//! so on until those bytes are full and the next 32 begin. With no stride given it is 1, which is plain packing.
+
+pub mod float;
+pub mod indexed;
+pub mod linear;
+pub mod nested;
+
+use std::array;
+
+use half::f16;
+
+use crate::Group;
+
+/// All that this crate knows of a type.
+pub struct Format {
+    pub block_len: usize,
+    pub block_bytes: usize,
+    pub scales: Scales,
+    pub decoder: Decoder,
+}
+
+/// Where a block keeps its floats, which unlike its other bits cannot be arbitrary.
+#[derive(Clone, Copy)]
+pub enum Scales {
+    /// Nowhere: the weight is a float itself.
+    None,
+    /// An f16 at this byte.
+    F16(usize),
+    /// An f16 at this byte, then another that scales the offsets.
+    F16Pair(usize),
+    /// An f16 in the top nibbles of the four u16 from this byte, lowest first.
+    F16Scattered(usize),
+    /// An exponent in the first byte.
+    E8M0,
+    /// An unsigned 8-bit float in each of the first four bytes.
+    E4M3,
+}
+
+pub enum Decoder {
+    /// Converts any number of weights.
+    Floats(fn(&[u8], &mut [f32])),
+    /// Reads the group with this index in a block.
+    Groups(fn(&[u8], usize) -> Group),
+}
+
+type Fields = [u8; Group::LEN];
+
+/// One of an array of `BITS`-bit fields.
+fn field<const BITS: usize, const STRIDE: usize>(bytes: &[u8], index: usize) -> u8 {
+    let (byte, shift) = locate::<BITS, STRIDE>(index);
+    bytes[byte] >> shift & ((1 << BITS) - 1)
+}
+
+/// The fields of one group.
+fn fields<const BITS: usize, const STRIDE: usize>(bytes: &[u8], group: usize) -> Fields {
+    if STRIDE < Group::LEN {
+        return array::from_fn(|i| field::<BITS, STRIDE>(bytes, group * Group::LEN + i));
+    }
+    // Consecutive bytes under one shift, which vectorises.
+    let (byte, shift) = locate::<BITS, STRIDE>(group * Group::LEN);
+    bytes_at(bytes, byte).map(|byte| byte >> shift & ((1 << BITS) - 1))
+}
+
+fn locate<const BITS: usize, const STRIDE: usize>(index: usize) -> (usize, usize) {
+    let (bit, column) = (index / STRIDE * BITS, index % STRIDE);
+    (bit / 8 * STRIDE + column, bit % 8)
+}
+
+/// Joins codes that are stored in two parts.
+fn join(low: Fields, low_bits: u32, high: Fields) -> Fields {
+    array::from_fn(|i| low[i] | high[i] << low_bits)
+}
+
+/// `scale * code`.
+fn scaled(scale: f32, codes: [i8; Group::LEN]) -> Group {
+    // Only a negative zero leaves every product as it is, the sign of a zero included.
+    Group { scale, offset: -0.0, codes }
+}
+
+/// `scale * (field - zero)`.
+fn centred(scale: f32, fields: Fields, zero: u8) -> Group {
+    scaled(scale, fields.map(|field| field.wrapping_sub(zero).cast_signed()))
+}
+
+/// `scale * field + offset`.
+fn affine(scale: f32, fields: Fields, offset: f32) -> Group {
+    Group { scale, offset, codes: fields.map(u8::cast_signed) }
+}
+
+/// `scale * levels[field]`.
+fn looked_up(scale: f32, fields: Fields, levels: &[i8; 16]) -> Group {
+    scaled(scale, fields.map(|field| levels[usize::from(field)]))
+}
+
+fn bytes_at<const LEN: usize>(block: &[u8], at: usize) -> [u8; LEN] {
+    let mut bytes = [0; LEN];
+    bytes.copy_from_slice(&block[at..at + LEN]);
+    bytes
+}
+
+fn u16_at(block: &[u8], at: usize) -> u16 {
+    u16::from_le_bytes(bytes_at(block, at))
+}
+
+fn u32_at(block: &[u8], at: usize) -> u32 {
+    u32::from_le_bytes(bytes_at(block, at))
+}
+
+fn f16_at(block: &[u8], at: usize) -> f32 {
+    f16::from_bits(u16_at(block, at)).to_f32()
+}
