@@ -1,8 +1,8 @@
 //! The contract between the engine and a device.
 
-use std::{fmt, time::Duration};
+use std::{fmt, str::FromStr, time::Duration};
 
-use crate::{Graph, Result, Step, StepOutput};
+use crate::{Error, Graph, Result, Step, StepOutput};
 
 /// Positions in one page of the attention cache.
 pub const PAGE_POSITIONS: usize = 64;
@@ -75,6 +75,24 @@ impl Limits {
         let pages = rows.div_ceil(PAGE_POSITIONS);
         Self { rows, outputs: rows, sequences: 1, context: rows, pages, cache_type: CacheType::F16, guarded: false }
     }
+
+    /// Fails unless some step fits, and every row, position and cache slot has an index that an `i32` holds.
+    pub fn check(&self) -> Result<()> {
+        const MOST: usize = i32::MAX as usize;
+        for (name, count, allowed) in [
+            ("rows", self.rows, 1..=MOST),
+            ("outputs", self.outputs, 1..=MOST),
+            ("sequences", self.sequences, 1..=MOST),
+            ("context", self.context, 1..=MOST),
+            ("cache pages", self.pages, 0..=MOST / PAGE_POSITIONS),
+        ] {
+            if !allowed.contains(&count) {
+                let (least, most) = allowed.into_inner();
+                return Err(Error::Shape(format!("the limit on {name} is {count}, but must be {least} to {most}")));
+            }
+        }
+        Ok(())
+    }
 }
 
 /// How keys and values are stored.
@@ -87,6 +105,20 @@ pub enum CacheType {
     Bf16,
     /// Eight bits a value, with an f16 scale for every 32.
     Q8_0,
+}
+
+impl CacheType {
+    /// Every cache type.
+    pub const ALL: [Self; 3] = [Self::F16, Self::Bf16, Self::Q8_0];
+}
+
+impl FromStr for CacheType {
+    type Err = Error;
+
+    fn from_str(name: &str) -> Result<Self> {
+        let known = Self::ALL.into_iter().find(|cache_type| cache_type.to_string().eq_ignore_ascii_case(name));
+        known.ok_or_else(|| Error::Unsupported(format!("unknown cache type `{name}`; use f16, bf16 or q8_0")))
+    }
 }
 
 impl fmt::Display for CacheType {
@@ -115,4 +147,25 @@ pub struct Ceilings {
     pub bytes_per_second: f64,
     /// Multiplications and additions in a second, in the operand type of the backend's matmul.
     pub operations_per_second: f64,
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn cache_types_parse_from_their_names() {
+        for cache_type in CacheType::ALL {
+            assert_eq!(cache_type.to_string().to_uppercase().parse::<CacheType>().unwrap(), cache_type);
+        }
+        assert!("q4_0".parse::<CacheType>().unwrap_err().to_string().contains("`q4_0`"));
+    }
+
+    #[test]
+    fn limits_must_admit_a_step_and_fit_32_bits() {
+        assert!(Limits::for_rows(1).check().is_ok());
+        assert!(Limits::for_rows(0).check().is_err());
+        assert!(Limits { sequences: 0, ..Limits::for_rows(1) }.check().is_err());
+        assert!(Limits { pages: 1 << 25, ..Limits::for_rows(1) }.check().is_err());
+    }
 }

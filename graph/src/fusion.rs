@@ -1,6 +1,12 @@
 //! The pass that groups ops into the stages that a backend runs.
 
+mod pass;
+#[cfg(test)]
+mod tests;
+
 use std::sync::Arc;
+
+pub use pass::fuse;
 
 use crate::{Activation, Attention, Graph, Norm, Rope, Value, Vector, Weight};
 
@@ -17,6 +23,13 @@ pub struct Accepts {
     pub rope: bool,
 }
 
+impl Accepts {
+    /// Every op is a stage of its own.
+    pub const NOTHING: Self = Self { norm: false, epilogue: false, merged: 1, rope: false };
+    /// Every fusion that the pass knows.
+    pub const EVERYTHING: Self = Self { norm: true, epilogue: true, merged: usize::MAX, rope: true };
+}
+
 /// Ops that run as one.
 #[derive(Clone, Debug)]
 pub enum Stage {
@@ -26,6 +39,32 @@ pub enum Stage {
     Attention(AttentionStage),
     /// The graph's node for this value, which is never a matmul or attention.
     Single(Value),
+}
+
+impl Stage {
+    /// The values that the stage reads, all of them outputs of earlier stages.
+    pub fn inputs(&self, graph: &Graph) -> Vec<Value> {
+        match self {
+            Self::Matmul(MatmulStage { input, products: Products::Separate(products), .. }) => {
+                [*input].into_iter().chain(products.iter().filter_map(|product| product.residual)).collect()
+            }
+            Self::Matmul(stage) => vec![stage.input],
+            Self::Attention(stage) => vec![stage.query, stage.key, stage.value],
+            Self::Single(value) => graph.node(*value).op.inputs(),
+        }
+    }
+
+    /// The values that the stage writes.
+    pub fn outputs(&self) -> Vec<Value> {
+        match self {
+            Self::Matmul(MatmulStage { products: Products::Separate(products), .. }) => {
+                products.iter().map(|product| product.output).collect()
+            }
+            Self::Matmul(MatmulStage { products: Products::Gated { output, .. }, .. })
+            | Self::Attention(AttentionStage { output, .. })
+            | Self::Single(output) => vec![*output],
+        }
+    }
 }
 
 /// One input times one or more matrices, whose types may differ.

@@ -62,6 +62,19 @@ impl Graph {
         self.nodes.len().checked_sub(1).map(Value).ok_or_else(|| Error::Shape("the graph is empty".into()))
     }
 
+    /// Every node with its value, in order.
+    pub fn values(&self) -> impl DoubleEndedIterator<Item = (Value, &Node)> {
+        self.nodes.iter().enumerate().map(|(index, node)| (Value(index), node))
+    }
+
+    /// The shape of each attention node, in order.
+    pub fn attentions(&self) -> impl Iterator<Item = Attention> {
+        self.nodes.iter().filter_map(|node| match node.op {
+            Op::Attention { shape, .. } => Some(shape),
+            _ => None,
+        })
+    }
+
     /// Adds [`Op::Input`].
     pub fn input(&mut self, width: usize) -> Result<Value> {
         self.source(Op::Input, width)

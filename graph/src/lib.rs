@@ -4,6 +4,7 @@
 //! runs [`Step`]s.
 
 mod backend;
+mod choice;
 mod error;
 pub mod fusion;
 mod graph;
@@ -17,5 +18,5 @@ pub use castiron_quant::WeightType;
 pub use error::{Error, Result};
 pub use graph::{Graph, Node, Rows, Value};
 pub use op::{Activation, Attention, Norm, Op, Pairing, Rope};
-pub use step::{Choice, Input, Readback, Sampling, Span, Step, StepOutput};
+pub use step::{Choice, Input, Readback, Row, Sampling, Span, Step, StepOutput, StepSize};
 pub use weight::{Bytes, Vector, Weight};

@@ -1,5 +1,11 @@
 //! One pass through a plan: what goes in and what comes back.
 
+mod check;
+
+pub use check::StepSize;
+
+use crate::PAGE_POSITIONS;
+
 /// The rows of one pass, grouped by sequence.
 #[derive(Clone, Debug, Default)]
 pub struct Step {
@@ -7,6 +13,36 @@ pub struct Step {
     pub spans: Vec<Span>,
     /// What comes back for each output row.
     pub readback: Readback,
+}
+
+impl Step {
+    /// One sequence from position zero, on the first pages, all of whose rows come back.
+    pub fn from_rows(values: Vec<f32>, width: usize) -> Self {
+        let input = Input::Values(values);
+        let outputs = input.rows(width);
+        let pages = (0..outputs.div_ceil(PAGE_POSITIONS) as u32).collect();
+        let span = Span { input, position: 0, pages, outputs, sampling: Sampling::default() };
+        Self { spans: vec![span], readback: Readback::Values }
+    }
+
+    /// Every row, in order. `width` is that of the graph's first node.
+    pub fn rows(&self, width: usize) -> impl Iterator<Item = Row<'_>> {
+        self.spans.iter().flat_map(move |span| {
+            let rows = span.input.rows(width);
+            (0..rows).map(move |row| Row { span, position: span.position + row, is_output: rows - row <= span.outputs })
+        })
+    }
+}
+
+/// One row of a step.
+#[derive(Clone, Copy, Debug)]
+pub struct Row<'a> {
+    /// The span that it is in.
+    pub span: &'a Span,
+    /// Its position in its sequence.
+    pub position: usize,
+    /// Whether its result is wanted.
+    pub is_output: bool,
 }
 
 /// Consecutive positions of one sequence.
@@ -24,6 +60,16 @@ pub struct Span {
     pub sampling: Sampling,
 }
 
+impl Span {
+    /// Where a position is cached, counted in positions from the start of page zero.
+    ///
+    /// # Panics
+    /// If the span has no page for it, which [`Step::check`] rules out through the span's last row.
+    pub fn slot(&self, position: usize) -> usize {
+        self.pages[position / PAGE_POSITIONS] as usize * PAGE_POSITIONS + position % PAGE_POSITIONS
+    }
+}
+
 /// The rows of a span.
 #[derive(Clone, Debug)]
 pub enum Input {
@@ -33,6 +79,17 @@ pub enum Input {
     Chosen(usize),
     /// Whole rows, for a graph that starts with an input.
     Values(Vec<f32>),
+}
+
+impl Input {
+    /// The number of whole rows. `width` is that of the graph's first node, and matters only for values.
+    pub fn rows(&self, width: usize) -> usize {
+        match self {
+            Self::Tokens(tokens) => tokens.len(),
+            Self::Chosen(_) => 1,
+            Self::Values(values) => values.len().checked_div(width).unwrap_or(0),
+        }
+    }
 }
 
 /// What comes back for each output row.

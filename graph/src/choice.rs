@@ -1,0 +1,122 @@
+//! Token choice on the host, as [`Sampling`] specifies it.
+
+use crate::{Choice, Sampling};
+
+/// The increment of SplitMix64.
+pub(crate) const GOLDEN_GAMMA: u64 = 0x9e37_79b9_7f4a_7c15;
+
+/// Above the noise of the smallest `u`, which is `24 ln 2`.
+const NOISE_BOUND: f32 = 16.7;
+
+/// The SplitMix64 finalizer.
+pub(crate) fn mix(bits: u64) -> u64 {
+    let bits = (bits ^ (bits >> 30)).wrapping_mul(0xbf58_476d_1ce4_e5b9);
+    let bits = (bits ^ (bits >> 27)).wrapping_mul(0x94d0_49bb_1331_11eb);
+    bits ^ (bits >> 31)
+}
+
+/// Number `index` of the SplitMix64 stream that starts at `seed`.
+fn draw(seed: u64, index: usize) -> u64 {
+    mix(seed.wrapping_add((index as u64).wrapping_add(1).wrapping_mul(GOLDEN_GAMMA)))
+}
+
+impl Sampling {
+    /// Chooses from the logits of the row at `position`.
+    pub fn choose(&self, logits: &[f32], position: usize) -> Choice {
+        Choice::new(logits, self.token(logits, position))
+    }
+
+    /// The token that [`choose`](Self::choose) gives, without the cost of its probability. A NaN never wins.
+    pub fn token(&self, logits: &[f32], position: usize) -> u32 {
+        let top = largest(logits);
+        let greedy = logits.iter().position(|&logit| logit == top).unwrap_or(0);
+        if self.temperature == 0.0 || logits.is_empty() {
+            return greedy as u32;
+        }
+        let (mut best, mut best_score) = (greedy, self.score(top, position, greedy));
+        for (token, &logit) in logits.iter().enumerate() {
+            // Most of a vocabulary cannot win under any noise, and is spared the logarithms.
+            if logit / self.temperature + NOISE_BOUND >= best_score {
+                let score = self.score(logit, position, token);
+                if score > best_score || (score == best_score && token < best) {
+                    (best, best_score) = (token, score);
+                }
+            }
+        }
+        best as u32
+    }
+
+    /// The quantity whose largest is chosen.
+    pub fn score(&self, logit: f32, position: usize, token: usize) -> f32 {
+        if self.temperature == 0.0 {
+            return logit;
+        }
+        let uniform = ((draw(draw(self.seed, position), token) >> 41) as f32 + 0.5) / (1 << 23) as f32;
+        logit / self.temperature - (-(-uniform).ln_1p()).ln()
+    }
+}
+
+impl Choice {
+    /// A token with its log-probability under `logits`, which is NaN unless all are finite and the token is among them.
+    pub fn new(logits: &[f32], token: u32) -> Self {
+        let top = largest(logits);
+        let total: f64 = logits.iter().map(|&logit| f64::from((logit - top).exp())).sum();
+        let logit = logits.get(token as usize).filter(|_| logits.iter().all(|logit| logit.is_finite()));
+        Self { token, logprob: logit.map_or(f32::NAN, |logit| (f64::from(logit - top) - total.ln()) as f32) }
+    }
+}
+
+fn largest(logits: &[f32]) -> f32 {
+    logits.iter().copied().fold(f32::NEG_INFINITY, f32::max)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_stream_is_splitmix64() {
+        assert_eq!([draw(0, 0), draw(0, 1)], [0xe220_a839_7b1d_cdaf, 0x6e78_9e6a_a1b9_65f4]);
+    }
+
+    #[test]
+    fn greedy_takes_the_lowest_of_the_largest() {
+        let choice = Sampling::default().choose(&[-100.0, 3.0, 3.0], 0);
+        assert_eq!(choice.token, 1);
+        assert!((choice.logprob - 0.5f32.ln()).abs() < 1e-6);
+    }
+
+    #[test]
+    fn choices_follow_the_softmax() {
+        let (sampling, logits) = (Sampling { temperature: 2.0, seed: 7 }, [0.1f32, 0.6, 0.3].map(|p| 2.0 * p.ln()));
+        let mut counts = [0i32; 3];
+        (0..20_000).for_each(|position| counts[sampling.token(&logits, position) as usize] += 1);
+        assert!(
+            counts.iter().zip([2_000, 12_000, 6_000]).all(|(count, mean)| (count - mean).abs() < 250),
+            "{counts:?}"
+        );
+    }
+
+    #[test]
+    fn skipping_hopeless_tokens_changes_no_choice() {
+        let logits: Vec<f32> = (0..500).map(|token| (draw(1, token) % 4000) as f32 / 100.0).collect();
+        let sampling = Sampling { temperature: 0.9, seed: u64::MAX };
+        for position in 0..100 {
+            let score = |token: &usize| sampling.score(logits[*token], position, *token);
+            let best = (0..logits.len()).max_by(|a, b| score(a).total_cmp(&score(b)));
+            assert_eq!(Some(sampling.token(&logits, position) as usize), best);
+        }
+    }
+
+    #[test]
+    fn a_logit_that_is_not_finite_gives_nan_and_a_token_in_range() {
+        for temperature in [0.0, 1.0] {
+            for bad in [f32::NAN, f32::INFINITY, f32::NEG_INFINITY] {
+                for logits in [[1.0, bad], [bad, bad]] {
+                    let choice = Sampling { temperature, seed: 0 }.choose(&logits, 0);
+                    assert!(choice.token < 2 && choice.logprob.is_nan());
+                }
+            }
+        }
+    }
+}
