@@ -26,7 +26,7 @@ impl WeightType {
                 let (scale, offset_scale) = self.typical_scales(scales);
                 self.noise(weights, seed, |block, bits| {
                     let sign = if bits >> 63 == 1 { -1.0 } else { 1.0 };
-                    let vary = |bits: u64| sign * (0.5 + unit(bits));
+                    let vary = |bits: u64| sign * (0.75 + unit(bits) / 2.0);
                     write_scales(block, scales, scale * vary(bits), offset_scale * vary(bits >> 24));
                 })
             }
