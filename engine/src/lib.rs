@@ -1,1 +1,37 @@
 //! Fast inference for quantized language models.
+//!
+//! ```no_run
+//! use castiron::{Message, Model, Options, Settings};
+//!
+//! let model = Model::load("model.gguf", &Options::default())?;
+//! for text in model.chat(&[Message::user("Why season a skillet?")], &Settings::default())? {
+//!     print!("{}", text?);
+//! }
+//! # Ok::<(), castiron::Error>(())
+//! ```
+//!
+//! A [`Model`] may be cloned and used from any thread; requests that run at the same time share the device's steps.
+//! Below the text API, a [`Sequence`] takes token ids and gives ids or logits.
+
+pub mod cuda;
+mod device;
+mod environment;
+mod error;
+mod model;
+mod options;
+mod reply;
+mod scheduler;
+mod sequence;
+mod sizing;
+mod source;
+mod worker;
+
+pub use castiron_graph::{self as graph, CacheType, Choice, WeightType};
+pub use castiron_model::{Message, ModelInfo, Tokenizer};
+pub use device::{Device, DeviceChoice, Listing, devices};
+pub use error::{Error, Result};
+pub use model::Model;
+pub use options::{Options, Settings};
+pub use reply::{Finish, Reply, Timings, Tokens};
+pub use sequence::Sequence;
+pub use source::{Progress, Stage, load_graph};

@@ -1,0 +1,107 @@
+//! NVIDIA's side of a machine: its GPUs, and NVRTC, which compiles their kernels.
+
+use std::{
+    path::PathBuf,
+    process::{Command, Stdio},
+};
+
+pub use castiron_cuda::driver_version;
+use castiron_graph::Graph;
+
+pub use crate::environment::kernel_cache;
+use crate::{CacheType, DeviceChoice, Error, Listing, Options, Result, environment};
+
+/// An NVRTC library that loads and suits the driver.
+#[derive(Clone, Debug)]
+pub struct Nvrtc {
+    /// Its file.
+    pub path: PathBuf,
+    /// Its CUDA version, as `(major, minor)`.
+    pub version: (u32, u32),
+}
+
+impl Nvrtc {
+    /// The one that would compile kernels here.
+    pub fn find() -> Result<Self> {
+        Self::first_of(environment::nvrtc_libraries())
+    }
+
+    /// Has pip install NVIDIA's package for CUDA 12 or 13 into castiron's own folder, where [`Self::find`] looks.
+    pub fn install(cuda: u32) -> Result<Self> {
+        let package = match cuda {
+            ..12 => return Err(Error::Install(format!("CUDA {cuda} is too old; update the driver to 525 or later"))),
+            12 => "nvidia-cuda-nvrtc-cu12",
+            _ => "nvidia-cuda-nvrtc>=13,<14",
+        };
+        let folder = environment::packages_folder(cuda.min(13))
+            .ok_or_else(|| Error::Install("there is no home folder; set XDG_DATA_HOME".into()))?;
+        let python = if cfg!(windows) { "python" } else { "python3" };
+        let pip = Command::new(python)
+            .args(["-m", "pip", "install", "--quiet", "--upgrade", "--only-binary=:all:", "--no-deps", "--target"])
+            .arg(&folder)
+            .arg(package)
+            .stdin(Stdio::null())
+            .output()
+            .map_err(|cause| Error::Install(format!("{python}: {cause}; install Python with pip, or CUDA's toolkit")))?;
+        if !pip.status.success() {
+            let log = String::from_utf8_lossy(&pip.stderr);
+            let last = log.lines().rfind(|line| !line.is_empty() && !line.starts_with("[notice]"));
+            return Err(Error::Install(format!("pip failed: {}", last.unwrap_or("it gave no reason"))));
+        }
+        Self::first_of(environment::nvrtc_in_packages(&folder))
+    }
+
+    fn first_of(nvrtc: Vec<PathBuf>) -> Result<Self> {
+        let (path, version) = castiron_cuda::find_nvrtc(&castiron_cuda::Options { nvrtc, ..Default::default() })?;
+        Ok(Self { path, version })
+    }
+}
+
+/// Compiles the graphs' kernels for an architecture such as `sm_90a` into the kernel cache, with no GPU. Gives their
+/// number. Where that cache is shipped, a driver is all that those graphs need.
+pub fn compile(target: &str, graphs: &[(Graph, CacheType)], options: &Options) -> Result<usize> {
+    let options = backend_options(options);
+    if options.cache.is_none() {
+        return Err(Error::Option("there is no home folder for the kernels; set CASTIRON_KERNEL_CACHE".into()));
+    }
+    Ok(castiron_cuda::compile(target, graphs, &options)?)
+}
+
+pub(crate) fn backend_options(options: &Options) -> castiron_cuda::Options {
+    castiron_cuda::Options {
+        nvrtc: environment::nvrtc_libraries(),
+        cache: options.kernel_cache.clone().or_else(kernel_cache),
+        tier: options.gpu_tier.clone(),
+    }
+}
+
+/// The index of the GPU asked for, or of the first that can be used; otherwise what stands in the way.
+pub(crate) fn usable_gpu(wanted: Option<usize>) -> Result<usize, String> {
+    if driver_version().is_none() {
+        return Err("there is no NVIDIA driver; install one, or use the CPU".into());
+    }
+    let gpus = castiron_cuda::devices().map_err(|error| error.to_string())?;
+    let index = wanted.or_else(|| gpus.iter().position(|gpu| gpu.problem.is_none())).unwrap_or(0);
+    let gpu = gpus.get(index).ok_or_else(|| match gpus.len() {
+        0 => "the NVIDIA driver sees no GPU".to_owned(),
+        count => format!("the last NVIDIA GPU is cuda:{}", count - 1),
+    })?;
+    gpu.problem.as_ref().map_or(Ok(index), |problem| Err(format!("{}: {problem}", gpu.name)))
+}
+
+pub(crate) fn listings() -> Vec<Listing> {
+    let gpus = match castiron_cuda::devices() {
+        Ok(gpus) => gpus,
+        Err(error) => {
+            let (name, problem) = ("NVIDIA driver".into(), Some(error.to_string()));
+            return vec![Listing { id: DeviceChoice::Cuda(0), name, memory: None, problem }];
+        }
+    };
+    let listing = |(index, gpu): (usize, castiron_cuda::Device)| Listing {
+        id: DeviceChoice::Cuda(index),
+        name: format!("{}, {}", gpu.name, gpu.architecture),
+        memory: Some(gpu.memory),
+        problem: gpu.problem.or_else(|| Nvrtc::find().err().map(|error| error.to_string())),
+    };
+    gpus.into_iter().enumerate().map(listing).collect()
+}

@@ -1,0 +1,152 @@
+//! Naming, listing and opening devices.
+
+use std::{fmt, str::FromStr, sync::Arc};
+
+use castiron_cpu::CpuBackend;
+use castiron_graph::Backend;
+
+use crate::{Error, Options, Result, cuda};
+
+/// A device's name: `auto`, `cpu`, `cuda[:N]` or `hip[:N]`.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum DeviceChoice {
+    /// The first usable GPU, or else the CPU.
+    #[default]
+    Auto,
+    /// The host's processor.
+    Cpu,
+    /// An NVIDIA GPU, in the driver's order.
+    Cuda(usize),
+    /// An AMD GPU, in the driver's order.
+    Hip(usize),
+}
+
+impl FromStr for DeviceChoice {
+    type Err = Error;
+
+    fn from_str(name: &str) -> Result<Self> {
+        let (kind, index) = name.split_once(':').map_or((name, None), |(kind, index)| (kind, Some(index.parse())));
+        match (kind.to_ascii_lowercase().as_str(), index.transpose()) {
+            ("auto", Ok(None)) => Ok(Self::Auto),
+            ("cpu", Ok(None)) => Ok(Self::Cpu),
+            ("cuda", Ok(index)) => Ok(Self::Cuda(index.unwrap_or(0))),
+            ("hip", Ok(index)) => Ok(Self::Hip(index.unwrap_or(0))),
+            _ => Err(Error::Option(format!("unknown device `{name}`; use auto, cpu, cuda[:N] or hip[:N]"))),
+        }
+    }
+}
+
+impl fmt::Display for DeviceChoice {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Auto => f.write_str("auto"),
+            Self::Cpu => f.write_str("cpu"),
+            Self::Cuda(index) => write!(f, "cuda:{index}"),
+            Self::Hip(index) => write!(f, "hip:{index}"),
+        }
+    }
+}
+
+/// An open device, which compiles [graphs](crate::graph).
+#[derive(Clone)]
+pub struct Device {
+    id: DeviceChoice,
+    backend: Arc<dyn Backend>,
+    notice: Option<String>,
+}
+
+impl Device {
+    /// Opens `options.device`. Of the other options, only the threads, GPU tier and kernel cache matter.
+    pub fn open(options: &Options) -> Result<Self> {
+        let unusable = |problem| Error::Device { device: options.device, problem };
+        match options.device {
+            DeviceChoice::Cpu => Self::cpu(options, None),
+            DeviceChoice::Cuda(index) => {
+                cuda::usable_gpu(Some(index)).map_err(unusable).and_then(|index| Self::cuda(index, options))
+            }
+            DeviceChoice::Hip(_) => Err(unusable("the HIP backend is not built yet; use the CPU".into())),
+            DeviceChoice::Auto => match cuda::usable_gpu(None) {
+                Ok(index) => Self::cuda(index, options),
+                Err(_) if cuda::driver_version().is_none() => Self::cpu(options, None),
+                Err(problem) => Self::cpu(options, Some(format!("running on the CPU: {problem}"))),
+            },
+        }
+    }
+
+    /// Which one it is; never `Auto`.
+    pub fn id(&self) -> DeviceChoice {
+        self.id
+    }
+
+    /// Its backend.
+    pub fn backend(&self) -> &dyn Backend {
+        &*self.backend
+    }
+
+    /// Why `Auto` passed over an NVIDIA driver for the CPU. Show it to the user.
+    pub fn notice(&self) -> Option<&str> {
+        self.notice.as_deref()
+    }
+
+    fn cpu(options: &Options, notice: Option<String>) -> Result<Self> {
+        if let Some(notice) = &notice {
+            tracing::warn!("{notice}");
+        }
+        let backend = CpuBackend::new(&castiron_cpu::Options { threads: options.threads, ..Default::default() })?;
+        Ok(Self { id: DeviceChoice::Cpu, backend: Arc::new(backend), notice })
+    }
+
+    fn cuda(index: usize, options: &Options) -> Result<Self> {
+        let backend = castiron_cuda::open(index, &cuda::backend_options(options))?;
+        Ok(Self { id: DeviceChoice::Cuda(index), backend, notice: None })
+    }
+}
+
+impl fmt::Display for Device {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} ({})", self.id, self.backend.name())
+    }
+}
+
+impl fmt::Debug for Device {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Display::fmt(self, f)
+    }
+}
+
+/// A device that this machine has.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Listing {
+    /// What to call it in [`Options::device`].
+    pub id: DeviceChoice,
+    /// The hardware's name.
+    pub name: String,
+    /// Bytes of memory installed, if known.
+    pub memory: Option<u64>,
+    /// Why it cannot be used, and what to do.
+    pub problem: Option<String>,
+}
+
+/// This machine's devices, GPUs first.
+pub fn devices() -> Result<Vec<Listing>> {
+    let cpu = Device::cpu(&Options::default(), None)?;
+    let (name, memory) = (cpu.backend.name(), cpu.backend.memory().ok().map(|memory| memory.total));
+    Ok(cuda::listings().into_iter().chain([Listing { id: cpu.id, name, memory, problem: None }]).collect())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn names_parse_and_print() {
+        for (name, printed) in [("auto", "auto"), ("CPU", "cpu"), ("cuda", "cuda:0"), ("cuda:3", "cuda:3"), ("hip", "hip:0")] {
+            assert_eq!(name.parse::<DeviceChoice>().unwrap().to_string(), printed);
+        }
+        for name in ["", "gpu", "cpu:0", "cuda:", "cuda:-1", "cuda:0,1"] {
+            assert!(name.parse::<DeviceChoice>().is_err(), "{name}");
+        }
+    }
+}

@@ -1,0 +1,144 @@
+//! A loaded model, and the requests that it takes.
+
+use std::{collections::HashSet, fmt, path::Path, sync::Arc, thread};
+
+use castiron_graph::{Graph, Limits, Op};
+use castiron_model::{ChatOptions, ModelFile};
+
+use crate::{
+    Device, DeviceChoice, Error, Message, ModelInfo, Options, Progress, Reply, Result, Sequence, Settings, Stage,
+    Tokenizer, Tokens,
+    sizing::{self, Room},
+    source::{self, Report},
+    worker::Worker,
+};
+
+/// A model on a device. Clones share it, and its memory is freed with the last of them and of their requests.
+#[derive(Clone)]
+pub struct Model(Arc<Loaded>);
+
+struct Loaded {
+    worker: Worker,
+    device: Device,
+    file: ModelFile,
+    graph: Graph,
+    tokenizer: Tokenizer,
+    limits: Limits,
+}
+
+impl Model {
+    /// Loads a GGUF file or a safetensors folder. With the `hub` feature, a name `owner/name` or `owner/name:QUANT`
+    /// that is not a path here is fetched into the Hugging Face cache.
+    pub fn load(model: impl AsRef<Path>, options: &Options) -> Result<Self> {
+        Self::load_with_progress(model, options, |_| {})
+    }
+
+    /// Loads as [`Self::load`] does, and tells `report` how far it has come.
+    pub fn load_with_progress(
+        model: impl AsRef<Path>,
+        options: &Options,
+        report: impl Fn(Progress) + Send + Sync + 'static,
+    ) -> Result<Self> {
+        let report: Report = Arc::new(report);
+        // A GPU takes a good part of a second to start, and a large tokenizer as long to build.
+        thread::scope(|scope| {
+            let device = scope.spawn(|| Device::open(options));
+            let file = source::open(model.as_ref(), report.clone())?;
+            let (tokenizer, graph, device, limits, plan) = thread::scope(|scope| {
+                let tokenizer = scope.spawn(|| file.tokenizer());
+                let graph = source::graph_of(&file, options)?;
+                let device = device.join().map_err(|_| Error::Stopped)??;
+                let limits = sizing::limits(options, &room(&device, &graph, file.info(), options)?)?;
+                let progress = |done, total| report(Progress { stage: Stage::Load, done, total });
+                let plan = device.backend().compile(&graph, &limits, &progress)?;
+                Ok::<_, Error>((tokenizer.join().map_err(|_| Error::Stopped)??, graph, device, limits, plan))
+            })?;
+            tracing::info!(model = file.info().name, %device, ?limits, "loaded");
+            let worker = Worker::start(plan, limits.clone())?;
+            Ok(Self(Arc::new(Loaded { worker, device, file, graph, tokenizer, limits })))
+        })
+    }
+
+    /// Streams the assistant's next turn. The messages are always text: they never become control tokens.
+    pub fn chat(&self, messages: &[Message], settings: &Settings) -> Result<Reply> {
+        let template = self.0.file.chat_template()?.ok_or(Error::NoChatTemplate)?;
+        self.reply(template.encode(self.tokenizer(), messages, &ChatOptions::default())?, settings)
+    }
+
+    /// Streams the continuation of a text.
+    pub fn complete(&self, text: &str, settings: &Settings) -> Result<Reply> {
+        self.reply(self.tokenizer().encode_prompt(text)?, settings)
+    }
+
+    /// Streams the tokens that follow a prompt of token ids.
+    pub fn generate(&self, prompt: &[u32], settings: &Settings) -> Result<Tokens> {
+        let most = prompt.len().saturating_add(settings.max_tokens.unwrap_or(usize::MAX));
+        self.sequence(most).generate(prompt, settings)
+    }
+
+    /// An empty sequence that may grow to `capacity` tokens, or to the context if that is less.
+    ///
+    /// From its first use until it is dropped, it counts against [`Options::max_sequences`], and other requests may
+    /// have to wait for its part of the cache.
+    pub fn sequence(&self, capacity: usize) -> Sequence {
+        Sequence::open(self.clone(), capacity.min(self.context()))
+    }
+
+    /// What the model's files say about it.
+    pub fn info(&self) -> &ModelInfo {
+        self.0.file.info()
+    }
+
+    /// The most positions in one sequence.
+    pub fn context(&self) -> usize {
+        self.0.limits.context
+    }
+
+    /// The model's own tokenizer.
+    pub fn tokenizer(&self) -> &Tokenizer {
+        &self.0.tokenizer
+    }
+
+    /// Where it runs.
+    pub fn device(&self) -> &Device {
+        &self.0.device
+    }
+
+    /// Its ops and weights.
+    pub fn graph(&self) -> &Graph {
+        &self.0.graph
+    }
+
+    /// The most that its steps hold, as worked out from the options and the device's memory.
+    pub fn limits(&self) -> &Limits {
+        &self.0.limits
+    }
+
+    pub(crate) fn worker(&self) -> &Worker {
+        &self.0.worker
+    }
+
+    fn reply(&self, prompt: Vec<u32>, settings: &Settings) -> Result<Reply> {
+        Ok(Reply::new(self.generate(&prompt, settings)?, prompt))
+    }
+}
+
+impl fmt::Debug for Model {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} on {}", self.info().name, self.device())
+    }
+}
+
+fn room(device: &Device, graph: &Graph, info: &ModelInfo, options: &Options) -> Result<Room> {
+    let mut seen = HashSet::new();
+    let weight_bytes = graph.nodes().iter().map(|node| match &node.op {
+        Op::Embed(weight) | Op::Matmul(_, weight) if seen.insert(Arc::as_ptr(weight)) => weight.bytes().len() as u64,
+        _ => 0,
+    });
+    Ok(Room {
+        trained_context: info.trained_context,
+        page_bytes: device.backend().page_bytes(graph, options.cache_type),
+        spare_bytes: device.backend().memory()?.free.saturating_sub(weight_bytes.sum()),
+        default_batch: if device.id() == DeviceChoice::Cpu { 512 } else { 2048 },
+    })
+}

@@ -1,0 +1,80 @@
+//! How a model is loaded, and how it generates.
+
+use std::path::PathBuf;
+
+use crate::{CacheType, DeviceChoice, WeightType};
+
+/// How a model is loaded. Write `Options { context, ..Options::default() }`, as more fields will come.
+#[derive(Clone, Debug)]
+pub struct Options {
+    /// Where it runs.
+    pub device: DeviceChoice,
+    /// Threads of the CPU backend. By default, one for each physical core.
+    pub threads: Option<usize>,
+    /// Uses no more of the GPU than an older architecture has, such as `sm_80`, or with `portable` only the kernels
+    /// that any GPU can run.
+    pub gpu_tier: Option<String>,
+    /// The folder of compiled kernels. By default `CASTIRON_KERNEL_CACHE`, or one in the user's cache folder.
+    pub kernel_cache: Option<PathBuf>,
+    /// Quantizes float weights as they load.
+    pub quantize: Option<WeightType>,
+    /// The most positions in one sequence. By default what the model was trained on, or as few as 4,096 if memory
+    /// is short.
+    pub context: Option<usize>,
+    /// The most sequences that run at once; others wait. Up to 16, each gives the same bits as it would alone.
+    pub max_sequences: usize,
+    /// The size of the cache that they share. By default half of the memory that the weights leave, and never more
+    /// than they could use.
+    pub cache_bytes: Option<u64>,
+    /// How the cache stores keys and values.
+    pub cache_type: CacheType,
+    /// The most prompt tokens in a step. By default 2,048 on a GPU and 512 on the CPU.
+    pub batch: Option<usize>,
+    /// Rows of logits to make room for, so that [`Sequence::logits`](crate::Sequence::logits) gets that many from
+    /// each step. There is always room for `max_sequences`.
+    pub logit_rows: usize,
+}
+
+impl Default for Options {
+    fn default() -> Self {
+        Self {
+            device: DeviceChoice::Auto,
+            threads: None,
+            gpu_tier: None,
+            kernel_cache: None,
+            quantize: None,
+            context: None,
+            max_sequences: 16,
+            cache_bytes: None,
+            cache_type: CacheType::default(),
+            batch: None,
+            logit_rows: 0,
+        }
+    }
+}
+
+/// How one request generates. Write `Settings { seed, ..Settings::default() }`, as more fields will come.
+#[derive(Clone, Debug)]
+pub struct Settings {
+    /// The most tokens to generate. By default, until the model stops or the context is full.
+    pub max_tokens: Option<usize>,
+    /// Divides the logits. Zero always takes the likeliest token.
+    pub temperature: f32,
+    /// The same seed gives the same tokens. By default each request draws its own.
+    pub seed: Option<u64>,
+    /// Goes on past the tokens that end a text or a turn.
+    pub ignore_end: bool,
+}
+
+impl Settings {
+    /// The likeliest token each time, up to `max_tokens` of them.
+    pub fn greedy(max_tokens: usize) -> Self {
+        Self { max_tokens: Some(max_tokens), temperature: 0.0, ..Self::default() }
+    }
+}
+
+impl Default for Settings {
+    fn default() -> Self {
+        Self { max_tokens: None, temperature: 0.7, seed: None, ignore_end: false }
+    }
+}

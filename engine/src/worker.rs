@@ -1,0 +1,74 @@
+//! The thread that owns a model's plan and feeds it the scheduler's steps.
+
+use std::{
+    sync::{
+        atomic::{AtomicU64, Ordering},
+        mpsc::{self, Receiver, Sender},
+    },
+    thread::{self, JoinHandle},
+};
+
+use castiron_graph::{Limits, Plan};
+
+use crate::{
+    Error, Result,
+    scheduler::{Command, Scheduler},
+};
+
+/// Dropping it ends the thread and frees the device's memory before it returns.
+pub(crate) struct Worker {
+    /// `None` tells the thread to end.
+    commands: Sender<Option<Command>>,
+    thread: Option<JoinHandle<()>>,
+    next_id: AtomicU64,
+}
+
+impl Worker {
+    pub fn start(plan: Box<dyn Plan>, limits: Limits) -> Result<Self> {
+        let (commands, inbox) = mpsc::channel();
+        let thread = thread::Builder::new()
+            .name("castiron".into())
+            .spawn(move || serve(plan, Scheduler::new(limits), &inbox))
+            .map_err(|cause| Error::Io { action: "start a thread".into(), cause })?;
+        Ok(Self { commands, thread: Some(thread), next_id: AtomicU64::new(0) })
+    }
+
+    /// A name for a sequence or a job, greater than those before it.
+    pub fn new_id(&self) -> u64 {
+        self.next_id.fetch_add(1, Ordering::Relaxed)
+    }
+
+    /// If the thread is gone, a job is dropped with its command, which its owner hears as [`Error::Stopped`].
+    pub fn send(&self, command: Command) {
+        let _ = self.commands.send(Some(command));
+    }
+}
+
+impl Drop for Worker {
+    fn drop(&mut self) {
+        let _ = self.commands.send(None);
+        let _ = self.thread.take().map(JoinHandle::join);
+    }
+}
+
+fn serve(mut plan: Box<dyn Plan>, mut scheduler: Scheduler, inbox: &Receiver<Option<Command>>) {
+    let mut idle = true;
+    loop {
+        let awaited = idle.then(|| inbox.recv().ok().flatten());
+        for command in awaited.into_iter().chain(inbox.try_iter()) {
+            let Some(command) = command else {
+                while scheduler.is_busy() {
+                    scheduler.finish(plan.wait());
+                }
+                return;
+            };
+            scheduler.handle(command);
+        }
+        idle = false;
+        match scheduler.next_step() {
+            Some(step) => plan.submit(&step).unwrap_or_else(|error| scheduler.refuse(&error)),
+            None if scheduler.is_busy() => scheduler.finish(plan.wait()),
+            None => idle = true,
+        }
+    }
+}
