@@ -1,6 +1,10 @@
 //! Why a model could not be read or used.
 
-use std::{io, path::PathBuf};
+use std::{
+    fmt::Display,
+    io,
+    path::{Path, PathBuf},
+};
 
 /// A result whose error is this crate's.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
@@ -42,4 +46,31 @@ pub enum Error {
     /// A chat template that does not parse, or that rejects the conversation.
     #[error("chat template: {0}")]
     Template(String),
+    /// Tensors that do not fit together.
+    #[error(transparent)]
+    Graph(#[from] castiron_graph::Error),
+}
+
+impl Error {
+    pub(crate) fn malformed(path: &Path, problem: impl Display) -> Self {
+        Self::Malformed { path: path.into(), problem: one_line(problem) }
+    }
+
+    pub(crate) fn unsupported(path: &Path, feature: impl Display) -> Self {
+        Self::Unsupported { path: path.into(), feature: one_line(feature) }
+    }
+
+    pub(crate) fn template(problem: impl Display) -> Self {
+        Self::Template(one_line(problem))
+    }
+}
+
+/// Messages quote files, and a damaged file can hold anything. Both ends of a long one are kept.
+fn one_line(message: impl Display) -> String {
+    const KEPT: usize = 150;
+    let mut line = message.to_string().replace(char::is_control, " ");
+    if line.len() > 2 * KEPT {
+        line.replace_range(line.floor_char_boundary(KEPT)..line.ceil_char_boundary(line.len() - KEPT), "…");
+    }
+    line
 }

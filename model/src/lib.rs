@@ -2,10 +2,35 @@
 //!
 //! A [`ModelFile`] is cheap to open. Its graph and its [`Tokenizer`] are built by separate calls, which may run on
 //! different threads.
+//!
+//! ```
+//! use castiron_model::{ChatOptions, LoadOptions, Message, ModelFile};
+//!
+//! let model = ModelFile::open("../fixtures/llama/model.gguf")?;
+//! let graph = model.graph(&LoadOptions::default())?;
+//! assert_eq!(graph.node(graph.result()?).width, model.info().vocabulary_size);
+//!
+//! let tokenizer = model.tokenizer()?;
+//! let prompt = match model.chat_template()? {
+//!     Some(template) => template.encode(&tokenizer, &[Message::user("Hello")], &ChatOptions::default())?,
+//!     None => tokenizer.encode_prompt("Hello")?,
+//! };
+//! assert!(tokenizer.decode(&prompt).contains("Hello"));
+//! # Ok::<(), castiron_model::Error>(())
+//! ```
 
+mod architectures;
 mod chat;
+mod config;
 mod error;
+mod files;
+mod folder;
+mod gguf;
 mod model_file;
+mod quantize;
+mod settings;
+mod source;
+mod tensor;
 mod tokenizer;
 
 pub use chat::{ChatOptions, ChatTemplate, Message};

@@ -1,0 +1,43 @@
+//! minijinja, set up as transformers sets up Jinja2.
+
+use jiff::{Timestamp, fmt::strtime, tz::TimeZone};
+use minijinja::{AutoEscape, Environment, Error, ErrorKind, syntax::SyntaxConfig};
+use minijinja_contrib::pycompat;
+
+use super::tojson::tojson;
+
+/// Instructions that one rendering may run. Templates come from model files, so they cannot be trusted to end.
+const FUEL: u64 = 20_000_000;
+
+pub(super) fn compile(name: &'static str, source: &str) -> Result<Environment<'static>, Error> {
+    let mut environment = Environment::new();
+    environment.set_syntax(SyntaxConfig::builder().trim_blocks(true).lstrip_blocks(true).build()?);
+    environment.set_auto_escape_callback(|_| AutoEscape::None);
+    environment.set_unknown_method_callback(pycompat::unknown_method_callback);
+    environment.set_fuel(Some(FUEL));
+    environment.add_filter("tojson", tojson);
+    environment.add_function("raise_exception", |message: String| Err::<(), _>(failure(message)));
+    environment.add_function("strftime_now", |format: &str| {
+        strtime::format(format, &Timestamp::now().to_zoned(TimeZone::UTC)).map_err(failure)
+    });
+    // Jinja2 reads every kind of line end as a line feed.
+    let source = source.replace("\r\n", "\n").replace('\r', "\n");
+    environment.add_template_owned(name, without_generation_tags(&source))?;
+    Ok(environment)
+}
+
+pub(super) fn failure(message: impl ToString) -> Error {
+    Error::new(ErrorKind::InvalidOperation, message.to_string())
+}
+
+/// `{% generation %}` marks the assistant's words for training, and otherwise is a scope like `{% with %}`.
+fn without_generation_tags(source: &str) -> String {
+    let rewrite = |rest: &str| {
+        let tag = rest.split_once("%}").map(|(tag, _)| tag.trim_matches(['-', '+']).trim());
+        match tag {
+            Some("generation" | "endgeneration") => rest.replacen("generation", "with", 1),
+            _ => rest.into(),
+        }
+    };
+    source.split_inclusive("{%").map(rewrite).collect()
+}

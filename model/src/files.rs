@@ -1,0 +1,48 @@
+//! Mapping and reading files, with errors that name them.
+
+use std::{fmt::Display, fs, path::Path};
+
+use castiron_graph::Bytes;
+use memmap2::Mmap;
+use serde::de::DeserializeOwned;
+
+use crate::{Error, Result};
+
+pub(crate) const DOWNLOAD_AGAIN: &str = "it is cut short or damaged, so download it again";
+
+/// How files start that turn up under a model's name, and what they are.
+const IMPOSTORS: &[(&str, &str)] = &[
+    ("version https://git-lfs", "a Git LFS pointer; run `git lfs pull`"),
+    ("<!", "a web page; download the file itself"),
+    ("<html", "a web page; download the file itself"),
+    ("PK\x03\x04", "a zip archive or a PyTorch checkpoint"),
+    ("lmgg", "in the GGML format that came before GGUF; convert the model again"),
+    ("tjgg", "in the GGJT format that came before GGUF; convert the model again"),
+    ("GGUF", "a GGUF file"),
+];
+
+pub(crate) fn map(path: &Path) -> Result<Bytes> {
+    // SAFETY: the mapping is only read, and `ModelFile::open` requires that the file does not change meanwhile.
+    let mapping = fs::File::open(path).and_then(|file| unsafe { Mmap::map(&file) });
+    mapping.map(Bytes::new).map_err(|cause| Error::Io { path: path.into(), cause })
+}
+
+pub(crate) fn read_text(path: &Path) -> Result<String> {
+    let text = fs::read_to_string(path).map_err(|cause| Error::Io { path: path.into(), cause })?;
+    Ok(text.trim_start_matches('\u{feff}').into())
+}
+
+pub(crate) fn read_json<T: DeserializeOwned>(path: &Path) -> Result<T> {
+    let text = read_text(path)?;
+    serde_json::from_str(&text).map_err(|error| not_a("valid JSON file", path, text.as_bytes(), error))
+}
+
+/// The error for a file that is not of the `expected` kind: what it is instead if that shows, else `problem`.
+pub(crate) fn not_a(expected: &str, path: &Path, contents: &[u8], problem: impl Display) -> Error {
+    let found = match IMPOSTORS.iter().find(|(start, _)| contents.starts_with(start.as_bytes())) {
+        Some((_, kind)) => format!("it is {kind}"),
+        None if contents.is_empty() => "it is empty".into(),
+        None => problem.to_string(),
+    };
+    Error::malformed(path, format!("not a {expected}: {found}"))
+}

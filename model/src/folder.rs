@@ -1,0 +1,113 @@
+//! A Hugging Face folder: `config.json`, safetensors files and the tokenizer's files.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    path::{Path, PathBuf},
+};
+
+use castiron_graph::WeightType;
+use safetensors::{Dtype, SafeTensorError, SafeTensors};
+use serde::Deserialize;
+
+use crate::{
+    Error, Result,
+    files::{self, DOWNLOAD_AGAIN},
+    settings::Settings,
+    tensor::{Tensor, Tensors},
+};
+
+const WEIGHTS: &str = "model.safetensors";
+const INDEX: &str = "model.safetensors.index.json";
+
+pub(crate) struct Folder {
+    pub path: PathBuf,
+    pub config: Settings,
+}
+
+impl Folder {
+    pub fn open(path: &Path) -> Result<Self> {
+        let config = path.join("config.json");
+        if !config.exists() {
+            return Err(Error::malformed(
+                path,
+                "has no config.json; name a Hugging Face model's folder or a GGUF file",
+            ));
+        }
+        Ok(Self { path: path.into(), config: Settings::read(&config)? })
+    }
+
+    /// The fields of one of the folder's optional JSON files.
+    pub fn settings(&self, file: &str) -> Result<Settings> {
+        Settings::read_optional(&self.path.join(file))
+    }
+
+    /// The text of the token in a role such as `bos_token`.
+    pub fn special_token(&self, role: &str) -> Result<Option<String>> {
+        #[derive(Deserialize)]
+        #[serde(untagged, expecting = "expected a token's text")]
+        enum Token {
+            Text(String),
+            Described { content: String },
+        }
+
+        for file in ["tokenizer_config.json", "special_tokens_map.json"] {
+            if let Some(Token::Text(content) | Token::Described { content }) = self.settings(file)?.optional(role)? {
+                return Ok(Some(content));
+            }
+        }
+        Ok(None)
+    }
+
+    pub fn tensors(&self) -> Result<Tensors> {
+        let mut tensors = Tensors::new();
+        for shard in self.shards()? {
+            read_shard(&self.path.join(shard), &mut tensors)?;
+        }
+        Ok(tensors)
+    }
+
+    fn shards(&self) -> Result<BTreeSet<String>> {
+        if self.path.join(WEIGHTS).exists() {
+            return Ok([WEIGHTS.into()].into());
+        }
+        if !self.path.join(INDEX).exists() {
+            return Err(Error::malformed(&self.path, format!("has neither {WEIGHTS} nor {INDEX}")));
+        }
+        let index = self.settings(INDEX)?;
+        let shards: BTreeSet<String> =
+            index.required::<BTreeMap<String, String>>("weight_map")?.into_values().collect();
+        match shards.iter().find(|shard| Path::new(shard).file_name() != Some(shard.as_ref())) {
+            Some(outside) => Err(index.invalid("weight_map", format!("{outside:?} is not a file of this folder"))),
+            None => Ok(shards),
+        }
+    }
+}
+
+fn read_shard(path: &Path, tensors: &mut Tensors) -> Result<()> {
+    let file = files::map(path)?;
+    let (header_bytes, header) = SafeTensors::read_metadata(&file).map_err(|error| {
+        let problem = match error {
+            SafeTensorError::MetadataIncompleteBuffer | SafeTensorError::InvalidHeaderLength => {
+                format!("its header does not suit its {} bytes; {DOWNLOAD_AGAIN}", file.len())
+            }
+            other => other.to_string(),
+        };
+        files::not_a("valid safetensors file", path, &file, problem)
+    })?;
+    let data = size_of::<u64>() + header_bytes;
+    for (name, info) in header.tensors() {
+        let weight_type = match info.dtype {
+            Dtype::F32 => WeightType::F32,
+            Dtype::F16 => WeightType::F16,
+            Dtype::BF16 => WeightType::BF16,
+            other => return Err(Error::unsupported(path, format!("the type {other} of {name}"))),
+        };
+        let (start, end) = info.data_offsets;
+        let bytes = file.slice(data + start..data + end);
+        let bytes = bytes.ok_or_else(|| Error::malformed(path, format!("{name} lies outside the file")))?;
+        if tensors.insert(name.clone(), Tensor { weight_type, shape: info.shape.clone(), bytes }).is_some() {
+            return Err(Error::malformed(path, format!("{name} is in another shard too")));
+        }
+    }
+    Ok(())
+}

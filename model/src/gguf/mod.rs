@@ -1,0 +1,177 @@
+//! A reader of GGUF files, versions 2 and 3.
+//!
+//! A file is a header, typed metadata, a table of tensors, and then the tensors' aligned data. Every length and offset
+//! is checked against the file's size before it is used.
+
+mod cursor;
+mod value;
+
+use std::{borrow::Cow, collections::HashMap, path::Path};
+
+use castiron_graph::{Bytes, WeightType};
+use serde::de::DeserializeOwned;
+use serde_json::{Map, Value};
+
+use self::{
+    cursor::Cursor,
+    value::{Array, Kind},
+};
+use crate::{
+    Error, Result, files,
+    settings::Settings,
+    tensor::{Tensor, Tensors},
+};
+
+/// The key of the tokens' texts.
+pub(crate) const TOKENS: &str = "tokenizer.ggml.tokens";
+
+const DEFAULT_ALIGNMENT: usize = 32;
+const MAX_RANK: u32 = 4;
+/// An empty key, a type and a value of one byte.
+const LEAST_METADATA_BYTES: u64 = 13;
+/// An empty name, a rank of zero, a type and an offset.
+const LEAST_TENSOR_BYTES: u64 = 24;
+
+pub(crate) struct Gguf {
+    /// Every key. An array shows as empty here; its elements come from `strings` or `numbers`.
+    pub metadata: Settings,
+    arrays: HashMap<String, Array>,
+    file: Bytes,
+    tensor_count: usize,
+    tensor_table: usize,
+}
+
+/// A row of the table of tensors.
+struct Entry<'a> {
+    name: Cow<'a, str>,
+    weight_type: WeightType,
+    shape: Vec<usize>,
+    offset: u64,
+    size: usize,
+}
+
+impl Gguf {
+    /// Maps the file and reads its metadata.
+    pub fn open(path: &Path) -> Result<Self> {
+        let file = files::map(path)?;
+        let mut cursor = Cursor { path, file: &file, position: 0, subject: "the header".into() };
+        check_magic_and_version(&mut cursor)?;
+        cursor.subject = "the table of tensors".into();
+        let tensor_count = cursor.count(LEAST_TENSOR_BYTES)?;
+        cursor.subject = "the metadata".into();
+        let (mut values, mut arrays) = (Map::new(), HashMap::new());
+        for _ in 0..cursor.count(LEAST_METADATA_BYTES)? {
+            cursor.subject = "the metadata".into();
+            cursor.subject = cursor.string()?;
+            let key = cursor.subject.to_string();
+            let value = match Kind::read(&mut cursor)? {
+                Kind::Array => {
+                    arrays.insert(key.clone(), Array::skip(&mut cursor)?);
+                    Value::Array(Vec::new())
+                }
+                kind => kind.read_value(&mut cursor)?,
+            };
+            if values.insert(key, value).is_some() {
+                return Err(cursor.malformed("occurs twice"));
+            }
+        }
+        let tensor_table = cursor.position;
+        Ok(Self { metadata: Settings::new(path, values), arrays, file, tensor_count, tensor_table })
+    }
+
+    pub fn array_length(&self, key: &str) -> Option<usize> {
+        self.arrays.get(key).map(|array| array.length)
+    }
+
+    pub fn strings<'a>(&'a self, key: &'a str) -> Result<Vec<Cow<'a, str>>> {
+        self.elements(key, |kind, cursor| match kind {
+            Kind::String => cursor.string(),
+            _ => Err(cursor.malformed("does not hold strings")),
+        })
+    }
+
+    pub fn numbers<T: DeserializeOwned>(&self, key: &str) -> Result<Vec<T>> {
+        self.elements(key, |kind, cursor| {
+            T::deserialize(kind.read_value(cursor)?).map_err(|error| cursor.malformed(error))
+        })
+    }
+
+    /// The id of the token in a role such as `bos`, which is within the vocabulary.
+    pub fn token_id(&self, role: &str) -> Result<Option<u32>> {
+        let key = format!("tokenizer.ggml.{role}_token_id");
+        let tokens = self.array_length(TOKENS).unwrap_or(0);
+        match self.metadata.optional::<u32>(&key)? {
+            Some(id) if id as usize >= tokens => {
+                Err(self.metadata.invalid(&key, format!("{id} is beyond the {tokens} tokens")))
+            }
+            id => Ok(id),
+        }
+    }
+
+    pub fn tensors(&self) -> Result<Tensors> {
+        self.metadata.allow_only("split.count", &[0, 1])?;
+        let alignment = self.metadata.size("general.alignment", Some(DEFAULT_ALIGNMENT))?;
+        let mut cursor = self.cursor(self.tensor_table, "");
+        let entries = (0..self.tensor_count).map(|_| Entry::read(&mut cursor)).collect::<Result<Vec<_>>>()?;
+        let data = cursor.position.next_multiple_of(alignment);
+
+        let mut tensors = Tensors::new();
+        for Entry { name, weight_type, shape, offset, size } in entries {
+            let start = data.saturating_add(usize::try_from(offset).unwrap_or(usize::MAX));
+            let cursor = self.cursor(start, &name);
+            if !offset.is_multiple_of(alignment as u64) {
+                return Err(cursor.malformed(format!("its offset {offset} is not a multiple of {alignment}")));
+            }
+            let bytes = self.file.slice(start..start.saturating_add(size));
+            let bytes = bytes.ok_or_else(|| cursor.cut_short(size as u64))?;
+            if tensors.insert(name.to_string(), Tensor { weight_type, shape, bytes }).is_some() {
+                return Err(cursor.malformed("occurs twice"));
+            }
+        }
+        Ok(tensors)
+    }
+
+    fn elements<'a, T>(&'a self, key: &'a str, read: impl Fn(Kind, &mut Cursor<'a>) -> Result<T>) -> Result<Vec<T>> {
+        let array = self.arrays.get(key).ok_or_else(|| self.metadata.missing(key))?;
+        let mut cursor = self.cursor(array.position, key);
+        (0..array.length).map(|_| read(array.element, &mut cursor)).collect()
+    }
+
+    fn cursor<'a>(&'a self, position: usize, subject: &'a str) -> Cursor<'a> {
+        Cursor { path: self.metadata.path(), file: &self.file, position, subject: subject.into() }
+    }
+}
+
+fn check_magic_and_version(cursor: &mut Cursor) -> Result<()> {
+    if cursor.bytes().ok().as_ref() != Some(b"GGUF") {
+        let hint = "it does not start with \"GGUF\"; for a safetensors model, name its folder";
+        return Err(files::not_a("GGUF file", cursor.path, cursor.file, hint));
+    }
+    match cursor.u32()? {
+        2 | 3 => Ok(()),
+        version if matches!(version.swap_bytes(), 2 | 3) => Err(Error::unsupported(cursor.path, "big-endian GGUF")),
+        version => Err(Error::unsupported(cursor.path, format!("GGUF version {version}"))),
+    }
+}
+
+impl<'a> Entry<'a> {
+    fn read(cursor: &mut Cursor<'a>) -> Result<Self> {
+        cursor.subject = "the table of tensors".into();
+        let name = cursor.string()?;
+        cursor.subject = name.clone();
+        let rank = cursor.u32()?;
+        if rank > MAX_RANK {
+            return Err(cursor.malformed(format!("has {rank} dimensions, and the most is {MAX_RANK}")));
+        }
+        let dimension = |_| Ok(usize::try_from(cursor.u64()?).unwrap_or(usize::MAX));
+        let mut shape = (0..rank).map(dimension).collect::<Result<Vec<_>>>()?;
+        shape.reverse();
+        let id = cursor.u32()?;
+        let weight_type = WeightType::from_ggml_id(id)
+            .ok_or_else(|| Error::unsupported(cursor.path, format!("tensor type {id}, of {name},")))?;
+        let (&row, outer) = shape.split_last().unwrap_or((&1, &[]));
+        let size = weight_type.row_bytes(row).and_then(|row| outer.iter().copied().try_fold(row, usize::checked_mul));
+        let size = size.ok_or_else(|| cursor.malformed(format!("{shape:?} is no shape for {weight_type} blocks")))?;
+        Ok(Self { name, weight_type, shape, offset: cursor.u64()?, size })
+    }
+}
