@@ -3,20 +3,20 @@
 use crate::{Choice, Sampling};
 
 /// The increment of SplitMix64.
-pub(crate) const GOLDEN_GAMMA: u64 = 0x9e37_79b9_7f4a_7c15;
+const GOLDEN_GAMMA: u64 = 0x9e37_79b9_7f4a_7c15;
 
 /// Above the noise of the smallest `u`, which is `24 ln 2`.
 const NOISE_BOUND: f32 = 16.7;
 
 /// The SplitMix64 finalizer.
-pub(crate) fn mix(bits: u64) -> u64 {
+fn mix(bits: u64) -> u64 {
     let bits = (bits ^ (bits >> 30)).wrapping_mul(0xbf58_476d_1ce4_e5b9);
     let bits = (bits ^ (bits >> 27)).wrapping_mul(0x94d0_49bb_1331_11eb);
     bits ^ (bits >> 31)
 }
 
 /// Number `index` of the SplitMix64 stream that starts at `seed`.
-fn draw(seed: u64, index: usize) -> u64 {
+pub(crate) fn draw(seed: u64, index: usize) -> u64 {
     mix(seed.wrapping_add((index as u64).wrapping_add(1).wrapping_mul(GOLDEN_GAMMA)))
 }
 
@@ -67,7 +67,13 @@ impl Choice {
 }
 
 fn largest(logits: &[f32]) -> f32 {
-    logits.iter().copied().fold(f32::NEG_INFINITY, f32::max)
+    // Independent lanes, so that the loop vectorises.
+    let (runs, rest) = logits.as_chunks::<16>();
+    let mut lanes = [f32::NEG_INFINITY; 16];
+    for run in runs {
+        lanes.iter_mut().zip(run).for_each(|(top, &logit)| *top = if logit > *top { logit } else { *top });
+    }
+    lanes.iter().chain(rest).copied().fold(f32::NEG_INFINITY, f32::max)
 }
 
 #[cfg(test)]

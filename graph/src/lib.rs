@@ -5,11 +5,14 @@
 
 mod backend;
 mod choice;
+pub mod conformance;
 mod error;
 pub mod fusion;
 mod graph;
+pub mod host;
 pub mod memory;
 mod op;
+pub mod reference;
 mod step;
 mod weight;
 
@@ -18,5 +21,5 @@ pub use castiron_quant::WeightType;
 pub use error::{Error, Result};
 pub use graph::{Graph, Node, Rows, Value};
 pub use op::{Activation, Attention, Norm, Op, Pairing, Rope};
-pub use step::{Choice, Input, Readback, Row, Sampling, Span, Step, StepOutput, StepSize};
+pub use step::{Choice, Input, Readback, Row, Sampling, Signature, Span, Step, StepOutput, StepSize};
 pub use weight::{Bytes, Vector, Weight};

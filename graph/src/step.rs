@@ -2,7 +2,7 @@
 
 mod check;
 
-pub use check::StepSize;
+pub use check::{Signature, StepSize};
 
 use crate::PAGE_POSITIONS;
 
@@ -89,6 +89,16 @@ impl Input {
             Self::Chosen(_) => 1,
             Self::Values(values) => values.len().checked_div(width).unwrap_or(0),
         }
+    }
+
+    /// The token ids, which are none unless this is [`Input::Tokens`].
+    pub fn tokens(&self) -> &[u32] {
+        if let Self::Tokens(tokens) = self { tokens } else { &[] }
+    }
+
+    /// The rows, which are none unless this is [`Input::Values`].
+    pub fn values(&self) -> &[f32] {
+        if let Self::Values(values) = self { values } else { &[] }
     }
 }
 

@@ -119,4 +119,9 @@ impl Weight {
     pub fn rows(&self, rows: Range<usize>) -> &[u8] {
         &self.bytes[rows.start * self.row_bytes()..rows.end * self.row_bytes()]
     }
+
+    /// Decodes one row into `out`, which is as long. The [`scale`](Self::scale) is left to the caller.
+    pub fn decode_row(&self, row: usize, out: &mut [f32]) {
+        self.weight_type.decode(self.rows(row..row + 1), out);
+    }
 }

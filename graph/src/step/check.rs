@@ -36,15 +36,49 @@ impl Step {
     ///
     /// `previous_choices` is the number of tokens that the step submitted just before this one chooses.
     pub fn check(&self, graph: &Graph, limits: &Limits, previous_choices: usize) -> Result<StepSize> {
-        let spans = self.spans.len();
+        Signature::of(graph)?.check(self, limits, previous_choices)
+    }
+}
+
+/// What a graph takes and gives. A plan that keeps this to check its steps need not keep the graph's weights alive.
+#[derive(Clone, Copy, Debug)]
+pub struct Signature {
+    /// The rows of the embedding, or `None` if the graph takes values.
+    pub vocabulary: Option<usize>,
+    /// The width of the first node.
+    pub input_width: usize,
+    /// The width of the last node.
+    pub result_width: usize,
+    /// The rows of the last node.
+    pub result_rows: Rows,
+    /// Whether steps need cache pages.
+    pub attends: bool,
+}
+
+impl Signature {
+    /// Fails if the graph is empty.
+    pub fn of(graph: &Graph) -> Result<Self> {
+        let (result, source) = (graph.node(graph.result()?), &graph.nodes()[0]);
+        Ok(Self {
+            vocabulary: if let Op::Embed(table) = &source.op { Some(table.outputs()) } else { None },
+            input_width: source.width,
+            result_width: result.width,
+            result_rows: result.rows,
+            attends: graph.attentions().next().is_some(),
+        })
+    }
+
+    /// The same as [`Step::check`].
+    pub fn check(&self, step: &Step, limits: &Limits, previous_choices: usize) -> Result<StepSize> {
+        let spans = step.spans.len();
         require!(spans > 0, "it has no spans");
         require!(spans <= limits.sequences, "it has {spans} spans, but the limit is {}", limits.sequences);
 
-        let attends = graph.attentions().next().is_some();
         let mut size = StepSize::default();
-        for span in &self.spans {
-            let rows = check_input(&span.input, graph, previous_choices)?;
-            check_span(span, rows, limits, attends)?;
+        for span in &step.spans {
+            let rows = span.input.rows(self.input_width);
+            self.check_input(&span.input, previous_choices)?;
+            check_span(span, rows, limits, self.attends)?;
             size.rows += rows;
             size.outputs += span.outputs;
         }
@@ -53,29 +87,27 @@ impl Step {
         require!(outputs <= limits.outputs, "it has {outputs} outputs, but the limit is {}", limits.outputs);
         Ok(size)
     }
-}
 
-fn check_input(input: &Input, graph: &Graph, previous_choices: usize) -> Result<usize> {
-    let logits = graph.node(graph.result()?).width;
-    let source = &graph.nodes()[0];
-    match (input, &source.op) {
-        (Input::Tokens(tokens), Op::Embed(table)) => {
-            let (largest, vocabulary) = (tokens.iter().copied().max().unwrap_or(0), table.outputs());
-            require!((largest as usize) < vocabulary, "token {largest} is not in the vocabulary of {vocabulary}");
+    fn check_input(&self, input: &Input, previous_choices: usize) -> Result<()> {
+        match (input, self.vocabulary) {
+            (Input::Tokens(tokens), Some(vocabulary)) => {
+                let largest = tokens.iter().copied().max().unwrap_or(0);
+                require!((largest as usize) < vocabulary, "token {largest} is not in the vocabulary of {vocabulary}");
+            }
+            (&Input::Chosen(index), Some(vocabulary)) => {
+                let logits = self.result_width;
+                require!(index < previous_choices, "it takes choice {index} of the last step's {previous_choices}");
+                require!(logits <= vocabulary, "a choice among {logits} may not be in the vocabulary of {vocabulary}");
+            }
+            (Input::Values(values), None) => {
+                let (count, width) = (values.len(), self.input_width);
+                require!(count.is_multiple_of(width), "{count} values are not whole rows of {width}");
+            }
+            (Input::Values(_), Some(_)) => return Err(Error::Step("it has values, but the graph takes tokens".into())),
+            (_, None) => return Err(Error::Step("it has tokens, but the graph takes values".into())),
         }
-        (Input::Chosen(index), Op::Embed(table)) => {
-            let vocabulary = table.outputs();
-            require!(*index < previous_choices, "it takes choice {index}, but the last step made {previous_choices}");
-            require!(logits <= vocabulary, "a choice among {logits} may not be in the vocabulary of {vocabulary}");
-        }
-        (Input::Values(values), Op::Input) => {
-            let (count, width) = (values.len(), source.width);
-            require!(count.is_multiple_of(width), "{count} values are not whole rows of {width}");
-        }
-        (Input::Values(_), _) => return Err(Error::Step("it has values, but the graph takes tokens".into())),
-        _ => return Err(Error::Step("it has tokens, but the graph takes values".into())),
+        Ok(())
     }
-    Ok(input.rows(source.width))
 }
 
 fn check_span(span: &Span, rows: usize, limits: &Limits, attends: bool) -> Result<()> {
@@ -94,4 +126,85 @@ fn check_span(span: &Span, rows: usize, limits: &Limits, attends: bool) -> Resul
         require!((page as usize) < limits.pages, "page {page} is not in the cache of {} pages", limits.pages);
     }
     Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::{
+        WeightType,
+        conformance::{Transformer, random_weight, span},
+    };
+
+    const LIMITS: Limits = Limits {
+        rows: 8,
+        outputs: 2,
+        sequences: 2,
+        context: 128,
+        pages: 3,
+        cache_type: crate::CacheType::F16,
+        guarded: false,
+    };
+
+    fn step(spans: Vec<Span>) -> Step {
+        Step { spans, ..Step::default() }
+    }
+
+    fn valid() -> Span {
+        Span { outputs: 1, ..span(Input::Tokens(vec![1, 2, 3]), 62, &[2, 0], 0) }
+    }
+
+    #[test]
+    fn a_valid_step_is_counted() {
+        let graph = Transformer::of(WeightType::F16).graph().unwrap();
+        let chosen = Span { input: Input::Chosen(1), outputs: 0, ..valid() };
+        assert_eq!(step(vec![valid(), chosen]).check(&graph, &LIMITS, 2).unwrap(), StepSize { rows: 4, outputs: 1 });
+    }
+
+    #[test]
+    fn each_way_out_of_bounds_is_refused() {
+        let graph = Transformer::of(WeightType::F16).graph().unwrap();
+        let with = |change: fn(&mut Span)| {
+            let mut span = valid();
+            change(&mut span);
+            vec![span]
+        };
+        for (spans, message) in [
+            (vec![], "no spans"),
+            (vec![valid(); 3], "3 spans"),
+            (with(|span| span.input = Input::Tokens(vec![])), "no rows"),
+            (with(|span| span.input = Input::Tokens(vec![0; 9])), "9 rows"),
+            (with(|span| span.input = Input::Tokens(vec![Transformer::VOCABULARY as u32])), "not in the vocabulary"),
+            (with(|span| span.input = Input::Chosen(2)), "choice 2"),
+            (with(|span| span.input = Input::Values(vec![0.0; 256])), "takes tokens"),
+            (with(|span| span.outputs = 3), "3 outputs"),
+            (with(|span| span.outputs = 4), "asks for 4"),
+            (with(|span| span.position = 126), "129 positions"),
+            (with(|span| span.position = usize::MAX), "the context is 128"),
+            (with(|span| span.pages = vec![0]), "need 2"),
+            (with(|span| span.pages = vec![0, 1, 2]), "only 2"),
+            (with(|span| span.pages = vec![0, 3]), "page 3"),
+            (with(|span| span.sampling.temperature = -1.0), "temperature"),
+            (with(|span| span.sampling.temperature = f32::NAN), "temperature"),
+        ] {
+            let error = step(spans).check(&graph, &LIMITS, 2).unwrap_err();
+            assert!(matches!(&error, Error::Step(text) if text.contains(message)), "{error} lacks {message}");
+        }
+    }
+
+    #[test]
+    fn the_input_must_suit_the_graph() {
+        let refusal = |graph: &Graph, input| {
+            step(vec![Span { input, ..valid() }]).check(graph, &LIMITS, 1).unwrap_err().to_string()
+        };
+        let mut graph = Graph::new();
+        assert!(refusal(&graph, Input::Chosen(0)).contains("empty"));
+        graph.input(4).unwrap();
+        assert!(refusal(&graph, Input::Values(vec![0.0; 6])).contains("whole rows"));
+        assert!(refusal(&graph, Input::Tokens(vec![0])).contains("takes values"));
+
+        let mut graph = Graph::new();
+        graph.embed(&random_weight(WeightType::F32, 3, 4, 0).unwrap()).unwrap();
+        assert!(refusal(&graph, Input::Chosen(0)).contains("a choice among 4"));
+    }
 }

@@ -1,0 +1,152 @@
+//! The meaning of every op, as plain f64 arithmetic with no fusion and an exact cache.
+
+mod attention;
+mod matmul;
+#[cfg(test)]
+mod tests;
+
+use rayon::prelude::*;
+
+use crate::{
+    Activation, Backend, CacheType, Ceilings, Error, Graph, Limits, Memory, Norm, Op, PAGE_POSITIONS, Pairing, Plan,
+    Progress, Result, Rope, Row, Rows, Signature, Step, StepOutput, StepSize, Value, Weight,
+    host::{Evaluate, HostPlan},
+};
+
+/// The backend that the others are measured against. It runs on rayon's global pool, and allocates as it goes.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Reference;
+
+impl Backend for Reference {
+    fn name(&self) -> String {
+        "f64 reference".into()
+    }
+
+    /// The reference plans no memory, so it sets no limit.
+    fn memory(&self) -> Result<Memory> {
+        Ok(Memory { free: i64::MAX as u64, total: i64::MAX as u64 })
+    }
+
+    fn page_bytes(&self, graph: &Graph, _: CacheType) -> u64 {
+        let values: usize = graph.attentions().map(|shape| 2 * shape.kv_heads * shape.head_dim).sum();
+        (values * PAGE_POSITIONS * size_of::<f64>()) as u64
+    }
+
+    fn compile(&self, graph: &Graph, limits: &Limits, _: Progress<'_>) -> Result<Box<dyn Plan>> {
+        Ok(Box::new(HostPlan::new(graph, limits, |signature| Ok(Evaluator::new(graph, signature)))?))
+    }
+
+    fn measure_ceilings(&self) -> Result<Ceilings> {
+        Err(Error::Unsupported("the reference is not built for speed, and has no ceilings to measure".into()))
+    }
+
+    /// Results are rounded once, to f32.
+    fn tolerance(&self, _: &Graph, _: CacheType) -> f64 {
+        f32::EPSILON.into()
+    }
+}
+
+struct Evaluator {
+    graph: Graph,
+    signature: Signature,
+    /// One for each node, and empty unless it attends.
+    caches: Vec<attention::Cache>,
+    /// The node after which each value can be freed.
+    last_readers: Vec<Option<Value>>,
+}
+
+impl Evaluator {
+    fn new(graph: &Graph, signature: Signature) -> Self {
+        let mut last_readers = vec![None; graph.nodes().len()];
+        for (reader, node) in graph.values() {
+            node.op.inputs().into_iter().for_each(|input| last_readers[input.0] = Some(reader));
+        }
+        let caches = graph.nodes().iter().map(|_| attention::Cache::default()).collect();
+        Self { graph: graph.clone(), signature, caches, last_readers }
+    }
+}
+
+impl Evaluate for Evaluator {
+    fn evaluate(&mut self, step: &Step, _: StepSize) -> Result<StepOutput> {
+        let rows: Vec<Row> = step.rows(self.signature.input_width).collect();
+        let mut values: Vec<Vec<f64>> = Vec::new();
+        for (this, node) in self.graph.values() {
+            let (of, width) = (|value: &Value| values[value.0].as_slice(), node.width);
+            let result = match &node.op {
+                Op::Input => input(step),
+                Op::Embed(table) => embed(step, table),
+                Op::RmsNorm(x, norm) => each_row(of(x), width, |_, row| rms_norm(row, norm)),
+                Op::Matmul(x, weight) => matmul::matmul(of(x), weight),
+                Op::Bias(x, bias) => each_element(of(x), |index, x| x + f64::from(bias[index % width])),
+                Op::Add(a, b) => each_element(of(a), |index, a| a + of(b)[index]),
+                Op::Mul(a, b) => each_element(of(a), |index, a| a * of(b)[index]),
+                Op::Activate(x, Activation::Silu) => each_element(of(x), |_, x| x / (1.0 + (-x).exp())),
+                Op::Softmax(x) => each_row(of(x), width, |_, row| softmax(row)),
+                Op::Rope(x, rope) => each_row(of(x), width, |index, row| rotate(row, rope, rows[index].position)),
+                Op::Attention { query, key, value, shape } => {
+                    self.caches[this.0].store(&rows, of(key), of(value), shape);
+                    self.caches[this.0].attend(&rows, of(query), shape)
+                }
+                Op::SelectOutputs(x) => {
+                    let outputs = self.signature.output_rows(step, of(x), Rows::All, width);
+                    outputs.flat_map(|(_, row)| row).copied().collect()
+                }
+            };
+            values.push(result);
+            for input in node.op.inputs().into_iter().filter(|input| self.last_readers[input.0] == Some(this)) {
+                values[input.0] = Vec::new();
+            }
+        }
+        let result: Vec<f32> = values.pop().unwrap_or_default().into_par_iter().map(|value| value as f32).collect();
+        Ok(self.signature.read_back(step, &result, |row, logits| row.span.sampling.choose(logits, row.position)))
+    }
+}
+
+fn each_element(x: &[f64], function: impl Fn(usize, f64) -> f64 + Sync) -> Vec<f64> {
+    x.par_iter().enumerate().map(|(index, &x)| function(index, x)).collect()
+}
+
+fn each_row(x: &[f64], width: usize, change: impl Fn(usize, &mut [f64]) + Sync) -> Vec<f64> {
+    let mut result = x.to_vec();
+    result.par_chunks_mut(width).enumerate().for_each(|(index, row)| change(index, row));
+    result
+}
+
+fn input(step: &Step) -> Vec<f64> {
+    step.spans.iter().flat_map(|span| span.input.values()).map(|&value| value.into()).collect()
+}
+
+fn embed(step: &Step, table: &Weight) -> Vec<f64> {
+    let (mut result, mut row) = (Vec::new(), vec![0.0; table.inputs()]);
+    for &token in step.spans.iter().flat_map(|span| span.input.tokens()) {
+        table.decode_row(token as usize, &mut row);
+        result.extend(row.iter().map(|&weight| f64::from(weight) * f64::from(table.scale())));
+    }
+    result
+}
+
+fn rms_norm(row: &mut [f64], norm: &Norm) {
+    let mean_square = row.iter().map(|x| x * x).sum::<f64>() / row.len() as f64;
+    let rms = (mean_square + f64::from(norm.epsilon)).sqrt();
+    row.iter_mut().zip(norm.gains.iter()).for_each(|(x, &gain)| *x = *x / rms * f64::from(gain));
+}
+
+fn softmax(row: &mut [f64]) {
+    let largest = row.iter().copied().fold(f64::NEG_INFINITY, f64::max);
+    row.iter_mut().for_each(|x| *x = (*x - largest).exp());
+    let total: f64 = row.iter().sum();
+    row.iter_mut().for_each(|x| *x /= total);
+}
+
+fn rotate(row: &mut [f64], rope: &Rope, position: usize) {
+    for (pair, frequency) in rope.frequencies.iter().enumerate() {
+        let (sin, cos) = (position as f64 * frequency).sin_cos();
+        let (a, b) = match rope.pairing {
+            Pairing::Adjacent => (2 * pair, 2 * pair + 1),
+            Pairing::Halves => (pair, pair + rope.head_dim / 2),
+        };
+        for head in row.chunks_exact_mut(rope.head_dim) {
+            (head[a], head[b]) = (head[a] * cos - head[b] * sin, head[a] * sin + head[b] * cos);
+        }
+    }
+}
