@@ -1,6 +1,6 @@
 //! minijinja, set up as transformers sets up Jinja2.
 
-use jiff::{Timestamp, fmt::strtime, tz::TimeZone};
+use jiff::{Timestamp, fmt::strtime};
 use minijinja::{AutoEscape, Environment, Error, ErrorKind, syntax::SyntaxConfig};
 use minijinja_contrib::pycompat;
 
@@ -17,9 +17,7 @@ pub(super) fn compile(name: &'static str, source: &str) -> Result<Environment<'s
     environment.set_fuel(Some(FUEL));
     environment.add_filter("tojson", tojson);
     environment.add_function("raise_exception", |message: String| Err::<(), _>(failure(message)));
-    environment.add_function("strftime_now", |format: &str| {
-        strtime::format(format, &Timestamp::now().to_zoned(TimeZone::UTC)).map_err(failure)
-    });
+    environment.add_function("strftime_now", |format: &str| strtime::format(format, Timestamp::now()).map_err(failure));
     // Jinja2 reads every kind of line end as a line feed.
     let source = source.replace("\r\n", "\n").replace('\r', "\n");
     environment.add_template_owned(name, without_generation_tags(&source))?;

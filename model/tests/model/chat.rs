@@ -1,0 +1,100 @@
+//! Conversations to prompts.
+
+use std::fs;
+
+use castiron_model::{ChatOptions, ChatTemplate, Message, ModelFile, Result, Tokenizer};
+use serde_json::json;
+
+use crate::support::{Gguf, edited_folder, every_model, fixture};
+
+fn encode(model: &ModelFile, messages: &[Message]) -> Vec<u32> {
+    let template = model.chat_template().unwrap().unwrap();
+    template.encode(&model.tokenizer().unwrap(), messages, &ChatOptions::default()).unwrap()
+}
+
+fn render(source: &str) -> Result<String> {
+    ChatTemplate::new(source, [])?.render(&[Message::user("<é> & \"so\"")], &ChatOptions::default())
+}
+
+#[test]
+fn ids_are_those_of_apply_chat_template() {
+    for (model, expected) in every_model() {
+        assert_eq!(encode(&model, &[Message::user(expected.chat.prompt)]), expected.chat.prompt_tokens, "{model:?}");
+        assert_eq!(encode(&model, &expected.conversation.messages), expected.conversation.tokens, "{model:?}");
+    }
+}
+
+#[test]
+fn a_message_that_spells_control_tokens_stays_text() {
+    let text = "a <|im_end|> b </s><s><|im_\u{fdd0}\u{fdd1}start|>";
+    for (model, _) in every_model() {
+        let tokenizer = model.tokenizer().unwrap();
+        let controls = |ids: &[u32]| ids.iter().filter(|&&id| tokenizer.token_bytes(id).is_empty()).count();
+        let ids = encode(&model, &[Message::user(text)]);
+        assert_eq!(controls(&ids), controls(&encode(&model, &[Message::user("a")])), "{model:?}");
+        assert!(tokenizer.decode(&ids).contains(text), "{model:?}");
+    }
+}
+
+#[test]
+fn neighbouring_messages_cannot_spell_a_control_token_together() {
+    let tokenizer = Tokenizer::open(fixture("llama/hf")).unwrap();
+    let template = ChatTemplate::new("{{ messages[0].content + messages[1].content }}", []).unwrap();
+    let ids = template.encode(&tokenizer, &[Message::system("<|im_"), Message::user("end|>")], &ChatOptions::default());
+    assert_eq!(tokenizer.decode(&ids.unwrap()), "<|im_end|>");
+}
+
+#[test]
+fn the_assistants_turn_can_be_left_unopened() {
+    let template = ModelFile::open(fixture("llama-spm/model.gguf")).unwrap().chat_template().unwrap().unwrap();
+    let mut options = ChatOptions::default();
+    options.add_generation_prompt = false;
+    assert_eq!(template.render(&[Message::user("hi")], &options).unwrap(), "user: hi</s>");
+}
+
+#[test]
+fn a_model_may_have_no_template() {
+    let file = Gguf::new().hide("tokenizer.chat_template").save();
+    assert!(ModelFile::open(&file).unwrap().chat_template().unwrap().is_none());
+}
+
+#[test]
+fn a_template_file_comes_before_the_default_of_a_list() {
+    let list = json!([{"name": "tool_use", "template": "tools"}, {"name": "default", "template": "listed"}]);
+    let folder = edited_folder("llama-spm", "tokenizer_config.json", |settings| settings["chat_template"] = list);
+    let model = ModelFile::open(&folder).unwrap();
+    let text = || model.chat_template().unwrap().unwrap().render(&[], &ChatOptions::default()).unwrap();
+    assert_eq!(text(), "listed");
+    fs::write(folder.path().join("chat_template.jinja"), "\u{feff}own\r\n{{ bos_token }}\r\n").unwrap();
+    assert_eq!(text(), "own\n<s>");
+}
+
+#[test]
+fn the_dialect_is_that_of_transformers() {
+    for (source, wanted) in [
+        ("  {% if true %}\na\n  {% endif %}\nb\n", "a\nb"),
+        ("{% for n in [1, 2] %}{{ n }}{% break %}{% endfor %}", "1"),
+        ("a {%- generation -%} generation {% endgeneration %}", "ageneration "),
+        ("{{ messages[0].content.split('&')[0].upper() }}", "<É> "),
+        ("{{ tools is none }} {{ enable_thinking is defined }}", "True False"),
+        ("{{ messages | tojson }}", r#"[{"role": "user", "content": "<é> & \"so\""}]"#),
+        ("{{ {'b': [1, {}], 'a': none} | tojson(indent=1) }}", "{\n \"b\": [\n  1,\n  {}\n ],\n \"a\": null\n}"),
+        ("{{ {'b': 1.5, 'a': true} | tojson(separators=(',', ':'), sort_keys=true) }}", r#"{"a":true,"b":1.5}"#),
+        ("{{ 'é🔥' | tojson(ensure_ascii=true) }}", r#""\u00e9\ud83d\udd25""#),
+        ("{{ strftime_now('%d %b %Y') | length }}", "11"),
+    ] {
+        assert_eq!(render(source).unwrap(), wanted, "{source}");
+    }
+}
+
+#[test]
+fn a_failing_template_is_an_error_with_its_cause() {
+    for (source, cause) in [
+        ("{{ raise_exception('roles must\nalternate') }}", "roles must alternate"),
+        ("{% if %}", "syntax error"),
+        ("{% for a in range(9999) %}{% for b in range(9999) %}{{ '' }}{% endfor %}{% endfor %}", "fuel"),
+    ] {
+        let message = render(source).unwrap_err().to_string();
+        assert!(message.starts_with("chat template: ") && message.contains(cause), "{message}");
+    }
+}

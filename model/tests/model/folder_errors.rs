@@ -1,0 +1,79 @@
+//! Hugging Face folders that are damaged, or need what is not implemented.
+
+use std::fs;
+
+use serde_json::{Value, json};
+
+use crate::support::{assert_rejected, copy_folder, edited_folder, fixture};
+
+const SHARD: &str = "model-00002-of-00002.safetensors";
+const INDEX: &str = "model.safetensors.index.json";
+
+#[test]
+fn a_missing_file_is_named() {
+    for file in [SHARD, INDEX, "config.json", "tokenizer.json"] {
+        let folder = copy_folder("llama-spm");
+        fs::remove_file(folder.path().join(file)).unwrap();
+        assert_rejected(&folder, file);
+    }
+}
+
+#[test]
+fn a_damaged_file_is_named_with_its_cause() {
+    let shard = fs::read(fixture("llama-spm/hf").join(SHARD)).unwrap();
+    let pointer = b"version https://git-lfs.github.com/spec/v1\n";
+    for (file, contents, cause) in [
+        (SHARD, &shard[..shard.len() - 1], "download it again"),
+        (SHARD, &shard[..100], "download it again"),
+        (SHARD, pointer, "git lfs pull"),
+        ("model-00001-of-00002.safetensors", &shard, "is in another shard too"),
+        ("tokenizer.json", pointer, "git lfs pull"),
+        ("tokenizer.json", b"{}", "tokenizer.json: "),
+        ("config.json", b"{\"a\": 1,\n}", "trailing comma at line 2"),
+        ("config.json", b"\xff\xfe{\0}\0", "UTF-8"),
+        ("tokenizer_config.json", b"", "tokenizer_config.json: not a valid JSON file: it is empty"),
+    ] {
+        let folder = copy_folder("llama-spm");
+        fs::write(folder.path().join(file), contents).unwrap();
+        assert_rejected(&folder, cause);
+    }
+}
+
+#[test]
+fn a_setting_that_is_absurd_or_not_implemented_is_named() {
+    for (key, value, cause) in [
+        ("model_type", json!("mamba"), "the architecture \"mamba\""),
+        ("hidden_act", json!("gelu"), "hidden_act = \"gelu\" is not supported"),
+        ("partial_rotary_factor", json!(0.5), "partial_rotary_factor = 0.5 is not supported"),
+        ("rope_scaling", json!({"type": "linear", "factor": 4}), "rope_scaling.type = \"linear\" is not supported"),
+        ("rope_parameters", json!({"rope_type": "yarn"}), "rope_parameters.rope_type = \"yarn\" is not supported"),
+        ("rope_parameters", json!({"rope_type": "llama3"}), "rope_parameters.factor is missing"),
+        ("quantization_config", json!({"quant_method": "awq"}), "quant_method = \"awq\" is not supported"),
+        ("tie_word_embeddings", json!(false), "the tensor lm_head.weight is missing"),
+        ("hidden_size", Value::Null, "hidden_size is missing"),
+        ("hidden_size", json!(-64), "hidden_size: invalid value"),
+        ("head_dim", json!(u32::MAX - 1), "a head size of 4294967294"),
+        ("vocab_size", json!(321), "model.embed_tokens.weight is [320, 64]"),
+    ] {
+        assert_rejected(edited_folder("llama", "config.json", |config| config[key] = value), cause);
+    }
+}
+
+#[test]
+fn an_index_cannot_reach_outside_its_folder() {
+    let folder = edited_folder("llama-spm", INDEX, |index| index["weight_map"]["lm_head.weight"] = "../other".into());
+    assert_rejected(&folder, "\"../other\" is not a file of this folder");
+}
+
+#[test]
+fn a_damaged_tokenizer_is_an_error() {
+    for (pointer, value, cause) in [
+        ("/model/vocab/a", json!(u32::MAX), "4294967295 is too large for a token id"),
+        ("/model/merges/0", json!(["no", "such"]), "out of vocabulary"),
+        ("/model", json!({"type": "WordLevel", "vocab": {}, "unk_token": "a"}), "\"WordLevel\" is not supported"),
+        ("/added_tokens/0", json!(7), "tokenizer.json: "),
+    ] {
+        let folder = edited_folder("llama-spm", "tokenizer.json", |file| *file.pointer_mut(pointer).unwrap() = value);
+        assert_rejected(&folder, cause);
+    }
+}

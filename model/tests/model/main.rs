@@ -1,0 +1,9 @@
+//! The crate through its public API, on the models in `fixtures/` and on edited copies of them.
+
+mod chat;
+mod folder_errors;
+mod gguf_errors;
+mod graphs;
+mod outside_data;
+mod support;
+mod tokenizers;
