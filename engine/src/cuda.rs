@@ -42,7 +42,9 @@ impl Nvrtc {
             .arg(package)
             .stdin(Stdio::null())
             .output()
-            .map_err(|cause| Error::Install(format!("{python}: {cause}; install Python with pip, or CUDA's toolkit")))?;
+            .map_err(|cause| {
+                Error::Install(format!("{python}: {cause}; install Python with pip, or CUDA's toolkit"))
+            })?;
         if !pip.status.success() {
             let log = String::from_utf8_lossy(&pip.stderr);
             let last = log.lines().rfind(|line| !line.is_empty() && !line.starts_with("[notice]"));

@@ -142,7 +142,9 @@ mod tests {
 
     #[test]
     fn names_parse_and_print() {
-        for (name, printed) in [("auto", "auto"), ("CPU", "cpu"), ("cuda", "cuda:0"), ("cuda:3", "cuda:3"), ("hip", "hip:0")] {
+        for (name, printed) in
+            [("auto", "auto"), ("CPU", "cpu"), ("cuda", "cuda:0"), ("cuda:3", "cuda:3"), ("hip", "hip:0")]
+        {
             assert_eq!(name.parse::<DeviceChoice>().unwrap().to_string(), printed);
         }
         for name in ["", "gpu", "cpu:0", "cuda:", "cuda:-1", "cuda:0,1"] {

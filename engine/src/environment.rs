@@ -52,7 +52,11 @@ fn nvrtc_under_prefix(prefix: &Path) -> Vec<PathBuf> {
 /// Looks in a folder that pip installs into.
 pub(crate) fn nvrtc_in_packages(packages: &Path) -> Vec<PathBuf> {
     let roots = entries(&packages.join("nvidia"), "cu");
-    roots.iter().flat_map(|root| ["lib", "bin", "bin/x86_64"].map(|name| nvrtc_in(&root.join(name)))).flatten().collect()
+    roots
+        .iter()
+        .flat_map(|root| ["lib", "bin", "bin/x86_64"].map(|name| nvrtc_in(&root.join(name))))
+        .flatten()
+        .collect()
 }
 
 fn nvrtc_in(folder: &Path) -> Vec<PathBuf> {

@@ -33,7 +33,9 @@ pub(crate) fn limits(options: &Options, room: &Room) -> Result<Limits> {
     let needed = room.page_bytes.saturating_mul(per_sequence as u64);
     // Whether the device itself has room is for the backend to say, which knows the whole sum.
     if let Some(available) = options.cache_bytes.filter(|&bytes| bytes < needed) {
-        return Err(Error::Option(format!("a context of {context} needs {needed} bytes, but cache_bytes is {available}")));
+        return Err(Error::Option(format!(
+            "a context of {context} needs {needed} bytes, but cache_bytes is {available}"
+        )));
     }
     let rows = batch.min(context).max(sequences);
     Ok(Limits {

@@ -18,7 +18,9 @@ pub(crate) enum Event {
     Token(Choice, Instant),
     Logits(Vec<f32>),
     /// `stopped` is whether the last token ended the job, not the job's limit.
-    Done { stopped: bool },
+    Done {
+        stopped: bool,
+    },
 }
 
 pub(crate) struct Job {

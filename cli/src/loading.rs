@@ -1,0 +1,80 @@
+//! The arguments of every command that opens a device or loads a model.
+
+use std::{num::NonZeroUsize, path::Path};
+
+use castiron::{CacheType, Device, DeviceChoice, Model, Options, Progress, Stage, WeightType};
+
+use crate::{Result, terminal};
+
+pub const MODEL_HELP: &str = "A GGUF file, a safetensors folder, or a hub id: owner/name or owner/name:QUANT";
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Device")]
+pub struct DeviceArgs {
+    /// auto, cpu, cuda[:N] or hip[:N]
+    #[arg(long, default_value = "auto")]
+    device: DeviceChoice,
+    /// CPU threads [default: one for each physical core]
+    #[arg(short, long, value_name = "N")]
+    threads: Option<NonZeroUsize>,
+    /// Use no more of the GPU than an older architecture has: sm_75, sm_80, sm_89 or portable
+    #[arg(long, value_name = "TIER")]
+    gpu_tier: Option<String>,
+}
+
+impl DeviceArgs {
+    pub fn open(&self) -> Result<Device> {
+        let device = Device::open(&self.options())?;
+        device.notice().into_iter().for_each(terminal::note);
+        Ok(device)
+    }
+
+    fn options(&self) -> Options {
+        let (threads, gpu_tier) = (self.threads.map(Into::into), self.gpu_tier.clone());
+        Options { device: self.device, threads, gpu_tier, ..Options::default() }
+    }
+}
+
+/// What decides a model's kernels.
+#[derive(clap::Args)]
+#[command(next_help_heading = "Model")]
+pub struct TypeArgs {
+    /// Quantize float weights as they load: Q8_0 or Q4_0
+    #[arg(long, value_name = "TYPE")]
+    pub quantize: Option<WeightType>,
+    /// How keys and values are stored: f16, bf16 or q8_0
+    #[arg(long, value_name = "TYPE", default_value = "f16")]
+    pub cache_type: CacheType,
+}
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Model")]
+pub struct LoadArgs {
+    /// The most tokens in a sequence [default: the model's own; for perplexity 512; for bench what it needs]
+    #[arg(short, long, value_name = "N")]
+    pub context: Option<usize>,
+    #[command(flatten)]
+    types: TypeArgs,
+    #[command(flatten)]
+    device: DeviceArgs,
+}
+
+impl LoadArgs {
+    pub fn options(&self) -> Options {
+        let TypeArgs { quantize, cache_type } = self.types;
+        Options { context: self.context, quantize, cache_type, max_sequences: 1, ..self.device.options() }
+    }
+}
+
+pub fn load(model: &Path, options: &Options) -> Result<Model> {
+    let model = Model::load_with_progress(model, options, progress())?;
+    model.device().notice().into_iter().for_each(terminal::note);
+    Ok(model)
+}
+
+pub fn progress() -> impl Fn(Progress) + Send + Sync + 'static {
+    let bar = terminal::bar("{bytes}/{total_bytes}");
+    move |Progress { stage, done, total, .. }| {
+        terminal::advance(&bar, if stage == Stage::Download { "downloading" } else { "loading" }, done, total);
+    }
+}

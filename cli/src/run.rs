@@ -1,0 +1,138 @@
+//! `castiron run`
+
+use std::{
+    fs,
+    io::{self, IsTerminal, Read},
+    path::PathBuf,
+    time::{Duration, Instant},
+};
+
+use castiron::{Error, Finish, Message, Model, Options, Reply, Settings};
+use serde_json::json;
+
+use crate::{
+    Result,
+    loading::{self, LoadArgs, MODEL_HELP},
+    terminal,
+};
+
+#[derive(clap::Args)]
+pub struct Args {
+    #[arg(help = MODEL_HELP)]
+    model: PathBuf,
+    /// The prompt [default: standard input]
+    prompt: Option<String>,
+    /// Read the prompt from a file
+    #[arg(long, value_name = "FILE", conflicts_with = "prompt")]
+    prompt_file: Option<PathBuf>,
+    /// Continue the text as it is, without the model's chat template
+    #[arg(long)]
+    raw: bool,
+    /// The most tokens to generate [default: until the model stops]
+    #[arg(short = 'n', long, value_name = "N", allow_negative_numbers = true)]
+    max_tokens: Option<usize>,
+    /// The temperature; 0 is greedy
+    #[arg(long, allow_negative_numbers = true, default_value_t = Settings::default().temperature)]
+    temp: f32,
+    /// The same seed gives the same text [default: random]
+    #[arg(long)]
+    seed: Option<u64>,
+    /// The most prompt tokens in a step [default: 2048 on a GPU, 512 on the CPU]
+    #[arg(long, value_name = "N")]
+    batch_size: Option<usize>,
+    /// Print one JSON object, with token ids, log-probabilities and timings
+    #[arg(long)]
+    json: bool,
+    #[command(flatten)]
+    load: LoadArgs,
+}
+
+pub fn main(args: Args) -> Result {
+    let prompt = read_prompt(&args)?;
+    let start = Instant::now();
+    let model = loading::load(&args.model, &Options { batch: args.batch_size, ..args.load.options() })?;
+    let load_time = start.elapsed();
+
+    let settings =
+        Settings { max_tokens: args.max_tokens, temperature: args.temp, seed: args.seed, ..Settings::default() };
+    let mut reply = match (!args.raw).then(|| model.chat(&[Message::user(&prompt)], &settings)) {
+        None | Some(Err(Error::NoChatTemplate)) => model.complete(&prompt, &settings)?,
+        Some(reply) => reply?,
+    };
+    if args.json {
+        let text = reply.text()?;
+        terminal::line(summary(&model, &reply, &text, load_time));
+    } else {
+        stream(&mut reply)?;
+    }
+
+    let (prompt_speed, speed) = speeds(&reply);
+    let rate = |speed: Option<f64>| speed.map_or(String::new(), |speed| format!(" at {speed:.1}/s"));
+    terminal::note(format_args!(
+        "{}: {} prompt tokens{}, {} generated{}{}",
+        model.device(),
+        reply.prompt_tokens().len(),
+        rate(prompt_speed),
+        reply.choices().len(),
+        rate(speed),
+        if reply.finish() == Some(Finish::Context) { "; the context is full" } else { "" },
+    ));
+    Ok(())
+}
+
+fn read_prompt(args: &Args) -> Result<String> {
+    const NONE: &str = "there is no prompt; give it after the model, with --prompt-file, or on standard input";
+    let prompt = match (&args.prompt, &args.prompt_file) {
+        (Some(prompt), _) => return Ok(prompt.clone()),
+        (None, Some(path)) => return terminal::text(path.display(), fs::read(path)),
+        (None, None) if io::stdin().is_terminal() => String::new(),
+        (None, None) => {
+            let mut bytes = Vec::new();
+            terminal::text("standard input", io::stdin().read_to_end(&mut bytes).map(|_| bytes))?
+        }
+    };
+    if prompt.is_empty() { Err(NONE.into()) } else { Ok(prompt) }
+}
+
+/// The last line is ended even if the reply fails, so that what follows on a terminal starts a line of its own.
+fn stream(reply: &mut Reply) -> Result {
+    let mut line_is_open = false;
+    let result = reply.try_for_each(|text| {
+        let text = text?;
+        line_is_open = !text.ends_with('\n');
+        terminal::print(text);
+        Ok(())
+    });
+    if line_is_open {
+        terminal::line("");
+    }
+    result
+}
+
+/// Tokens a second, of the prompt and of generation. The first token comes with the prompt.
+fn speeds(reply: &Reply) -> (Option<f64>, Option<f64>) {
+    let speed = |tokens: usize, time: Duration| (!time.is_zero()).then(|| tokens as f64 / time.as_secs_f64());
+    let (timings, later_tokens) = (reply.timings(), reply.choices().len().saturating_sub(1));
+    (speed(reply.prompt_tokens().len(), timings.prompt), speed(later_tokens, timings.generation))
+}
+
+fn summary(model: &Model, reply: &Reply, text: &str, load_time: Duration) -> serde_json::Value {
+    let (tokens, logprobs): (Vec<_>, Vec<_>) = reply.choices().iter().map(|c| (c.token, c.logprob)).unzip();
+    let (prompt_speed, speed) = speeds(reply);
+    json!({
+        "text": text,
+        "prompt_tokens": reply.prompt_tokens(),
+        "tokens": tokens,
+        "logprobs": logprobs,
+        "finish_reason": reply.finish().map(|finish| finish.to_string()),
+        "device": model.device().id().to_string(),
+        "device_name": model.device().backend().name(),
+        "timings": {
+            "load_seconds": load_time.as_secs_f64(),
+            "prompt_seconds": reply.timings().prompt.as_secs_f64(),
+            "generate_seconds": reply.timings().generation.as_secs_f64(),
+            "prompt_tokens_per_second": prompt_speed,
+            "generate_tokens_per_second": speed,
+        },
+    })
+}

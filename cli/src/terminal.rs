@@ -1,0 +1,70 @@
+//! Text in and out. Results go to standard output, and everything else to standard error.
+
+use std::{
+    fmt::Display,
+    io::{self, Write},
+    process,
+};
+
+use castiron_bench::Row;
+use indicatif::{ProgressBar, ProgressDrawTarget, ProgressFinish, ProgressStyle};
+
+use crate::Result;
+
+/// The text of a file or stream, which errors call `name`.
+pub fn text(name: impl Display, bytes: io::Result<Vec<u8>>) -> Result<String> {
+    let bytes = bytes.map_err(|error| format!("{name}: {error}"))?;
+    match encoding_rs::UTF_8.decode(&bytes) {
+        (text, _, false) => Ok(text.into_owned()),
+        _ => Err(format!("{name}: not UTF-8 text; save it as UTF-8").into()),
+    }
+}
+
+/// Writes at once. Ends the program if that fails, and quietly if the reader has left.
+pub fn print(text: impl Display) {
+    let mut out = io::stdout().lock();
+    match write!(out, "{text}").and_then(|()| out.flush()) {
+        Ok(()) => {}
+        Err(error) if error.kind() == io::ErrorKind::BrokenPipe => process::exit(0),
+        Err(error) => {
+            note(format_args!("error: standard output: {error}"));
+            process::exit(1)
+        }
+    }
+}
+
+pub fn line(text: impl Display) {
+    print(format_args!("{text}\n"));
+}
+
+pub fn note(text: impl Display) {
+    let _ = writeln!(io::stderr(), "{text}");
+}
+
+/// Prints measurements as they come: a table, or one JSON object a line.
+pub fn rows<R: Row>(json: bool) -> impl FnMut(R) {
+    let mut heading = Some(R::HEADING);
+    move |row| {
+        if json {
+            return line(serde_json::json!(row));
+        }
+        heading.take().into_iter().for_each(line);
+        line(row);
+    }
+}
+
+/// A progress bar, drawn only on a terminal and cleared when it is dropped. `counts` is an indicatif template.
+pub fn bar(counts: &str) -> ProgressBar {
+    let style = ProgressStyle::with_template(&format!("{{msg}} {{wide_bar}} {counts}"));
+    ProgressBar::with_draw_target(None, ProgressDrawTarget::stderr())
+        .with_style(style.unwrap_or_else(|_| ProgressStyle::default_bar()))
+        .with_finish(ProgressFinish::AndClear)
+}
+
+pub fn advance(bar: &ProgressBar, doing: &'static str, done: u64, total: u64) {
+    bar.update(|state| {
+        state.set_len(total);
+        state.set_pos(done);
+    });
+    bar.set_message(doing);
+}
