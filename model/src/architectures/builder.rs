@@ -44,7 +44,7 @@ impl<'a> Builder<'a> {
         match self.tensors.keys().find(|&name| !self.used.contains(name) && matters(name)) {
             Some(name) => Err(Error::unsupported(
                 self.source.path(),
-                format!("the tensor {name} in a {} model of {} layers", self.architecture.name, self.config.layers),
+                format!("the tensor {name} in a {}-layer {} model", self.config.layers, self.architecture.name),
             )),
             None => Ok(self.graph),
         }

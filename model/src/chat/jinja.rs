@@ -1,7 +1,7 @@
 //! minijinja, set up as transformers sets up Jinja2.
 
 use jiff::{Timestamp, fmt::strtime};
-use minijinja::{AutoEscape, Environment, Error, ErrorKind, syntax::SyntaxConfig};
+use minijinja::{AutoEscape, Environment, Error, ErrorKind, Value, syntax::SyntaxConfig};
 use minijinja_contrib::pycompat;
 
 use super::tojson::tojson;
@@ -15,6 +15,8 @@ pub(super) fn compile(name: &'static str, source: &str) -> Result<Environment<'s
     environment.set_auto_escape_callback(|_| AutoEscape::None);
     environment.set_unknown_method_callback(pycompat::unknown_method_callback);
     environment.set_fuel(Some(FUEL));
+    // minijinja lets none stand for an empty list. Templates use this test to find out whether there are tools.
+    environment.add_test("iterable", |value: &Value| !value.is_none() && value.try_iter().is_ok());
     environment.add_filter("tojson", tojson);
     environment.add_function("raise_exception", |message: String| Err::<(), _>(failure(message)));
     environment.add_function("strftime_now", |format: &str| strtime::format(format, Timestamp::now()).map_err(failure));

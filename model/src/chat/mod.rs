@@ -53,6 +53,9 @@ pub struct ChatTemplate {
 impl ChatTemplate {
     /// Compiles a template. `special_tokens` are variables such as `bos_token`, with their text.
     pub fn new(source: &str, special_tokens: impl IntoIterator<Item = (&'static str, String)>) -> Result<Self> {
+        if source.trim().is_empty() {
+            return Err(Error::template("it is empty"));
+        }
         let mut environment = jinja::compile(NAME, source).map_err(Error::template)?;
         for (variable, text) in special_tokens {
             environment.add_global(variable, text);
@@ -88,7 +91,10 @@ impl ChatTemplate {
     }
 
     fn from_gguf(file: &Gguf) -> Result<Option<Self>> {
-        let Some(source) = file.metadata.optional::<String>("tokenizer.chat_template")? else { return Ok(None) };
+        let source: String = file.metadata.optional("tokenizer.chat_template")?.unwrap_or_default();
+        if source.is_empty() {
+            return Ok(None);
+        }
         let texts = file.strings(TOKENS)?;
         let mut special_tokens = Vec::new();
         for (variable, role) in SPECIAL_TOKENS {
@@ -129,7 +135,7 @@ fn template_in(folder: &Folder) -> Result<Option<String>> {
     let settings = folder.settings("tokenizer_config.json")?;
     match settings.optional("chat_template")? {
         None => Ok(None),
-        Some(Templates::One(source)) => Ok(Some(source)),
+        Some(Templates::One(source)) => Ok(Some(source).filter(|source| !source.is_empty())),
         Some(Templates::Many(list)) => match list.into_iter().find(|each| each.name == "default") {
             Some(default) => Ok(Some(default.template)),
             None => Err(settings.invalid("chat_template", "none of the templates is named \"default\"")),

@@ -54,8 +54,10 @@ fn the_assistants_turn_can_be_left_unopened() {
 
 #[test]
 fn a_model_may_have_no_template() {
-    let file = Gguf::new().hide("tokenizer.chat_template").save();
-    assert!(ModelFile::open(&file).unwrap().chat_template().unwrap().is_none());
+    let key = "tokenizer.chat_template";
+    for file in [Gguf::new().hide(key), Gguf::new().set(key, "")] {
+        assert!(ModelFile::open(file.save()).unwrap().chat_template().unwrap().is_none());
+    }
 }
 
 #[test]
@@ -77,6 +79,7 @@ fn the_dialect_is_that_of_transformers() {
         ("a {%- generation -%} generation {% endgeneration %}", "ageneration "),
         ("{{ messages[0].content.split('&')[0].upper() }}", "<É> "),
         ("{{ tools is none }} {{ enable_thinking is defined }}", "True False"),
+        ("{{ tools is iterable }} {{ messages is iterable }}", "False True"),
         ("{{ messages | tojson }}", r#"[{"role": "user", "content": "<é> & \"so\""}]"#),
         ("{{ {'b': [1, {}], 'a': none} | tojson(indent=1) }}", "{\n \"b\": [\n  1,\n  {}\n ],\n \"a\": null\n}"),
         ("{{ {'b': 1.5, 'a': true} | tojson(separators=(',', ':'), sort_keys=true) }}", r#"{"a":true,"b":1.5}"#),
@@ -91,6 +94,7 @@ fn the_dialect_is_that_of_transformers() {
 fn a_failing_template_is_an_error_with_its_cause() {
     for (source, cause) in [
         ("{{ raise_exception('roles must\nalternate') }}", "roles must alternate"),
+        ("\n", "it is empty"),
         ("{% if %}", "syntax error"),
         ("{% for a in range(9999) %}{% for b in range(9999) %}{{ '' }}{% endfor %}{% endfor %}", "fuel"),
     ] {

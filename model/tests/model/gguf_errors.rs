@@ -61,7 +61,7 @@ fn damaged_fields_are_named() {
         (matrix(OFFSET, &(u64::MAX - 31).to_le_bytes()), "needs 8704 bytes, but the file ends after 0"),
         (Gguf::new().hide(MATRIX), "the tensor blk.0.attn_q.weight is missing"),
         (Gguf::new().with_scalar(MATRIX), "blk.0.attn_q.weight: occurs twice"),
-        (Gguf::new().with_scalar("blk.0.attn_q_norm.weight"), "the tensor blk.0.attn_q_norm.weight in a llama"),
+        (Gguf::new().with_scalar("blk.0.attn_q_norm.weight"), "the tensor blk.0.attn_q_norm.weight in a 2-layer"),
         (Gguf::new().hide("llama.block_count"), "llama.block_count is missing"),
         (Gguf::new().hide("tokenizer.ggml.pre"), "tokenizer.ggml.pre is missing"),
     ] {
@@ -75,7 +75,7 @@ fn absurd_settings_are_named() {
         ("general.architecture", json!("mamba"), "the architecture \"mamba\" (known: llama) is not supported"),
         ("general.alignment", json!(0), "general.alignment: "),
         ("llama.block_count", json!(u32::MAX), "the tensor blk.2.attn_norm.weight is missing"),
-        ("llama.block_count", json!(1), "in a llama model of 1 layers"),
+        ("llama.block_count", json!(1), "blk.1.attn_k.weight in a 1-layer llama model"),
         ("llama.block_count", json!("two"), "llama.block_count: invalid type"),
         ("llama.attention.head_count", json!(0), "llama.attention.head_count: "),
         ("llama.attention.head_count_kv", json!(3), "2 heads cannot share 3 key heads"),

@@ -185,7 +185,8 @@ impl Gguf {
     fn insert(mut self, at: usize, count: usize, entry: Vec<u8>) -> Self {
         let key = string(&format!("filler.{}", self.0.len()));
         let filler = |padding| [&key, &8u32.to_le_bytes()[..], &string(&" ".repeat(padding))].concat();
-        let filler = (0..).map(filler).find(|filler| (filler.len() + entry.len()) % Self::ALIGNMENT == 0).unwrap();
+        let filler =
+            (0..).map(filler).find(|filler| (filler.len() + entry.len()).is_multiple_of(Self::ALIGNMENT)).unwrap();
         self.0.splice(at..at, entry);
         self.0.splice(Self::FIRST_KEY..Self::FIRST_KEY, filler);
         self.0[count] += 1;
