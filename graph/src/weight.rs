@@ -1,6 +1,8 @@
 //! Immutable weights, shared among graphs and plans.
 
-use std::{fmt, ops::Deref, ops::Range, sync::Arc};
+use std::{fmt, fs::File, io, ops::Deref, ops::Range, sync::Arc};
+
+use memmap2::Mmap;
 
 use crate::{Error, Result, WeightType};
 
@@ -10,15 +12,41 @@ pub type Vector = Arc<[f32]>;
 /// A view into shared bytes, such as a mapped file.
 #[derive(Clone)]
 pub struct Bytes {
-    owner: Arc<dyn AsRef<[u8]> + Send + Sync>,
+    owner: Owner,
     range: Range<usize>,
+}
+
+#[derive(Clone)]
+enum Owner {
+    Memory(Arc<dyn AsRef<[u8]> + Send + Sync>),
+    File(Arc<Mmap>),
 }
 
 impl Bytes {
     /// All of `owner`.
     pub fn new(owner: impl AsRef<[u8]> + Send + Sync + 'static) -> Self {
         let range = 0..owner.as_ref().len();
-        Self { owner: Arc::new(owner), range }
+        Self { owner: Owner::Memory(Arc::new(owner)), range }
+    }
+
+    /// All of a file, mapped, so that its weights can be [released](Weight::release) once they are copied.
+    ///
+    /// # Safety
+    /// The file must not change while any view of it lives.
+    pub unsafe fn map(file: &File) -> io::Result<Self> {
+        // SAFETY: the caller's promise is the one that `Mmap` needs.
+        let mapping = unsafe { Mmap::map(file) }?;
+        Ok(Self { range: 0..mapping.len(), owner: Owner::File(Arc::new(mapping)) })
+    }
+
+    fn release(&self) {
+        #[cfg(unix)]
+        if let Owner::File(mapping) = &self.owner {
+            let (advice, start, len) = (memmap2::UncheckedAdvice::DontNeed, self.range.start, self.range.len());
+            // SAFETY: the mapping is read-only and its file does not change, so the pages come back as they were.
+            // A failure only leaves them resident.
+            _ = unsafe { mapping.unchecked_advise_range(advice, start, len) };
+        }
     }
 
     /// A part of this view, or `None` if `range` reaches past its end.
@@ -32,7 +60,10 @@ impl Deref for Bytes {
     type Target = [u8];
 
     fn deref(&self) -> &[u8] {
-        &(*self.owner).as_ref()[self.range.clone()]
+        match &self.owner {
+            Owner::Memory(bytes) => &(**bytes).as_ref()[self.range.clone()],
+            Owner::File(mapping) => &mapping[self.range.clone()],
+        }
     }
 }
 
@@ -110,6 +141,11 @@ impl Weight {
         &self.bytes
     }
 
+    /// Stops the pages of a [mapped](Bytes::map) matrix counting as this process's memory, until they are read again.
+    pub fn release(&self) {
+        self.bytes.release();
+    }
+
     /// The size of one row.
     pub fn row_bytes(&self) -> usize {
         self.bytes.len() / self.outputs
@@ -123,5 +159,24 @@ impl Weight {
     /// Decodes one row into `out`, which is as long. The [`scale`](Self::scale) is left to the caller.
     pub fn decode_row(&self, row: usize, out: &mut [f32]) {
         self.weight_type.decode(self.rows(row..row + 1), out);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::io::Write;
+
+    use super::*;
+
+    #[test]
+    fn a_mapped_weight_reads_the_same_after_release() {
+        let (mut file, contents) = (tempfile::tempfile().unwrap(), WeightType::Q8_0.random_blocks(32 * 999, 0));
+        file.write_all(&contents).unwrap();
+        // SAFETY: the file has no name, and is not written again.
+        let bytes = unsafe { Bytes::map(&file) }.unwrap().slice(34..contents.len()).unwrap();
+        let weight = Weight::new("mapped", WeightType::Q8_0, 499, 64, bytes).unwrap();
+        assert_eq!(weight.bytes(), &contents[34..]);
+        weight.release();
+        assert_eq!(weight.bytes(), &contents[34..]);
     }
 }

@@ -116,7 +116,8 @@ impl Transformer {
             let attended = attend(&mut graph, normed, types, attention_shape(4, 2, 64), Some(Pairing::Adjacent))?;
             let attended = project(&mut graph, attended, self.common, Self::WIDTH)?;
             x = graph.add(x, attended)?;
-            let normed = normalize(&mut graph, x)?;
+            // As in a trained model, a block adds to the stream without drowning it, so errors do not compound.
+            let normed = graph.rms_norm(x, vector_for(&graph, x, 0.8, 0.1), 1e-5)?;
             let fed = feed_forward(&mut graph, normed, types, 512)?;
             x = graph.add(x, fed)?;
         }

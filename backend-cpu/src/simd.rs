@@ -1,0 +1,103 @@
+//! The few vector operations that kernels are written in.
+//!
+//! Every kernel is written once, generic over [`Simd`], and an instruction set is one implementation of it. Kernels and
+//! all they call are `#[inline(always)]`, so that they are compiled within [`Simd::enable`] with its instructions.
+//! Loops over single elements need no more than that, as the compiler vectorises them.
+
+#[cfg(target_arch = "x86_64")]
+mod avx2;
+#[cfg(target_arch = "x86_64")]
+mod avx512;
+mod portable;
+
+pub use portable::Portable;
+#[cfg(target_arch = "x86_64")]
+pub use {avx2::Avx2, avx512::Avx512};
+
+/// An instruction set. A value of the type is the proof that this processor has it.
+///
+/// Loads and stores take the start of a slice, and panic if it is too short.
+pub trait Simd: Copy + Send + Sync + 'static {
+    /// The 32-bit lanes in a vector: at most 16.
+    const LANES: usize;
+    /// Whether a multiplication and an addition are one instruction.
+    const FUSED: bool;
+    /// Whether [`dot`](Self::dot) reads 8-bit codes as signed. Narrower codes are always unsigned.
+    const SIGNED_BYTES: bool;
+
+    /// An f32 in each lane.
+    type Floats: Copy;
+    /// An i32, or four bytes, in each lane.
+    type Words: Copy;
+
+    /// Runs `kernel`, which must be `#[inline(always)]`, with this set's instructions.
+    fn enable<R>(self, kernel: impl FnOnce() -> R) -> R;
+
+    fn splat(self, value: f32) -> Self::Floats;
+    fn load(self, values: &[f32]) -> Self::Floats;
+    fn load_f16(self, bytes: &[u8]) -> Self::Floats;
+    fn store(self, vector: Self::Floats, values: &mut [f32]);
+    fn mul(self, a: Self::Floats, b: Self::Floats) -> Self::Floats;
+    /// `a * b + c`.
+    fn mul_add(self, a: Self::Floats, b: Self::Floats, c: Self::Floats) -> Self::Floats;
+
+    fn splat_word(self, word: i32) -> Self::Words;
+    fn load_words(self, bytes: &[u8]) -> Self::Words;
+    /// Widens one u16 into each lane.
+    fn load_u16(self, bytes: &[u8]) -> Self::Words;
+    /// Widens one i8 into each lane.
+    fn load_i8(self, bytes: &[u8]) -> Self::Words;
+    fn and(self, a: Self::Words, b: Self::Words) -> Self::Words;
+    fn xor(self, a: Self::Words, b: Self::Words) -> Self::Words;
+    fn add_words(self, a: Self::Words, b: Self::Words) -> Self::Words;
+    fn mul_words(self, a: Self::Words, b: Self::Words) -> Self::Words;
+    fn shift_left(self, words: Self::Words, bits: usize) -> Self::Words;
+    /// Shifts zeros in.
+    fn shift_right(self, words: Self::Words, bits: usize) -> Self::Words;
+    /// The value of each i32.
+    fn convert(self, words: Self::Words) -> Self::Floats;
+    /// The floats that have these bits.
+    fn reinterpret(self, words: Self::Words) -> Self::Floats;
+    /// Replaces each byte, which is below 16, with its entry in the table.
+    fn look_up(self, table: [i8; 16], indices: Self::Words) -> Self::Words;
+
+    /// In each lane, the sum of the products of its codes with the same activations.
+    ///
+    /// There are four or eight words of each. A code has `bits` bits, and an activation is an i8 other than -128.
+    fn dot(self, bits: u32, codes: &[Self::Words], activations: &[i32]) -> Self::Words;
+
+    /// Asks for the cache line at an address, which need not be valid.
+    #[inline(always)]
+    fn prefetch(self, _address: *const u8) {}
+
+    #[inline(always)]
+    fn load_bf16(self, bytes: &[u8]) -> Self::Floats {
+        self.reinterpret(self.shift_left(self.load_u16(bytes), 16))
+    }
+
+    #[inline(always)]
+    fn mask(self, words: Self::Words, mask: i32) -> Self::Words {
+        self.and(words, self.splat_word(mask))
+    }
+
+    /// `a * b + c` on single elements, fused only where that is fast.
+    #[inline(always)]
+    fn scalar_mul_add(self, a: f32, b: f32, c: f32) -> f32 {
+        if Self::FUSED { a.mul_add(b, c) } else { a * b + c }
+    }
+}
+
+/// Implements methods of [`Simd`] whose bodies are intrinsics.
+#[cfg(target_arch = "x86_64")]
+macro_rules! intrinsics {
+    ($(fn $name:ident($($argument:ident: $type:ty),*) $(-> $result:ty)? $body:block)*) => {$(
+        #[inline(always)]
+        fn $name(self, $($argument: $type),*) $(-> $result)? {
+            // SAFETY: `self` proves that the processor has the instructions, and each load or store first cuts its
+            // slice to the length that it touches.
+            unsafe { $body }
+        }
+    )*};
+}
+#[cfg(target_arch = "x86_64")]
+use intrinsics;

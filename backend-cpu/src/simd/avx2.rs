@@ -1,0 +1,84 @@
+//! AVX2 with FMA and F16C.
+
+use std::arch::x86_64::*;
+
+use super::{Simd, intrinsics};
+
+#[derive(Clone, Copy)]
+pub struct Avx2(());
+
+impl Avx2 {
+    pub fn detect() -> Option<Self> {
+        let present = is_x86_feature_detected!("avx2") && is_x86_feature_detected!("fma");
+        (present && is_x86_feature_detected!("f16c")).then_some(Self(()))
+    }
+}
+
+impl Simd for Avx2 {
+    const LANES: usize = 8;
+    const FUSED: bool = true;
+    const SIGNED_BYTES: bool = true;
+
+    type Floats = __m256;
+    type Words = __m256i;
+
+    #[inline(always)]
+    fn enable<R>(self, kernel: impl FnOnce() -> R) -> R {
+        #[target_feature(enable = "avx2,fma,f16c")]
+        fn enabled<R>(kernel: impl FnOnce() -> R) -> R {
+            kernel()
+        }
+        // SAFETY: `detect` found these features.
+        unsafe { enabled(kernel) }
+    }
+
+    intrinsics! {
+        fn splat(value: f32) -> __m256 { _mm256_set1_ps(value) }
+        fn load(values: &[f32]) -> __m256 { _mm256_loadu_ps(values[..8].as_ptr()) }
+        fn load_f16(bytes: &[u8]) -> __m256 { _mm256_cvtph_ps(_mm_loadu_si128(bytes[..16].as_ptr().cast())) }
+        fn store(vector: __m256, values: &mut [f32]) { _mm256_storeu_ps(values[..8].as_mut_ptr(), vector) }
+        fn mul(a: __m256, b: __m256) -> __m256 { _mm256_mul_ps(a, b) }
+        fn mul_add(a: __m256, b: __m256, c: __m256) -> __m256 { _mm256_fmadd_ps(a, b, c) }
+
+        fn splat_word(word: i32) -> __m256i { _mm256_set1_epi32(word) }
+        fn load_words(bytes: &[u8]) -> __m256i { _mm256_loadu_si256(bytes[..32].as_ptr().cast()) }
+        fn load_u16(bytes: &[u8]) -> __m256i { _mm256_cvtepu16_epi32(_mm_loadu_si128(bytes[..16].as_ptr().cast())) }
+        fn load_i8(bytes: &[u8]) -> __m256i { _mm256_cvtepi8_epi32(_mm_loadl_epi64(bytes[..8].as_ptr().cast())) }
+        fn and(a: __m256i, b: __m256i) -> __m256i { _mm256_and_si256(a, b) }
+        fn xor(a: __m256i, b: __m256i) -> __m256i { _mm256_xor_si256(a, b) }
+        fn add_words(a: __m256i, b: __m256i) -> __m256i { _mm256_add_epi32(a, b) }
+        fn mul_words(a: __m256i, b: __m256i) -> __m256i { _mm256_mullo_epi32(a, b) }
+        fn shift_left(words: __m256i, bits: usize) -> __m256i {
+            _mm256_sllv_epi32(words, _mm256_set1_epi32(bits as i32))
+        }
+        fn shift_right(words: __m256i, bits: usize) -> __m256i {
+            _mm256_srlv_epi32(words, _mm256_set1_epi32(bits as i32))
+        }
+        fn convert(words: __m256i) -> __m256 { _mm256_cvtepi32_ps(words) }
+        fn reinterpret(words: __m256i) -> __m256 { _mm256_castsi256_ps(words) }
+        fn look_up(table: [i8; 16], indices: __m256i) -> __m256i {
+            _mm256_shuffle_epi8(_mm256_broadcastsi128_si256(bytemuck::cast(table)), indices)
+        }
+        fn prefetch(address: *const u8) { _mm_prefetch::<_MM_HINT_T0>(address.cast()) }
+
+        fn dot(bits: u32, codes: &[__m256i], activations: &[i32]) -> __m256i {
+            // Products are summed in 16 bits for as long as they cannot overflow: eight words of 4-bit codes.
+            let narrow_words = (128usize >> bits).clamp(1, codes.len());
+            let (mut wide, mut narrow) = (_mm256_setzero_si256(), _mm256_setzero_si256());
+            for word in 0..codes.len() {
+                let (codes, activations) = (codes[word], _mm256_set1_epi32(activations[word]));
+                // The instruction's first operand is unsigned, so signed codes hand their signs to the second.
+                let pairs = match bits {
+                    8 => _mm256_maddubs_epi16(_mm256_abs_epi8(codes), _mm256_sign_epi8(activations, codes)),
+                    _ => _mm256_maddubs_epi16(codes, activations),
+                };
+                narrow = _mm256_add_epi16(narrow, pairs);
+                if (word + 1) % narrow_words == 0 {
+                    wide = _mm256_add_epi32(wide, _mm256_madd_epi16(narrow, _mm256_set1_epi16(1)));
+                    narrow = _mm256_setzero_si256();
+                }
+            }
+            wide
+        }
+    }
+}

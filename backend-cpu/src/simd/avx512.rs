@@ -1,0 +1,73 @@
+//! AVX-512 with VNNI, whose one instruction multiplies four bytes into a lane.
+
+use std::arch::x86_64::*;
+
+use super::{Simd, intrinsics};
+
+#[derive(Clone, Copy)]
+pub struct Avx512(());
+
+impl Avx512 {
+    pub fn detect() -> Option<Self> {
+        let present = is_x86_feature_detected!("avx512bw") && is_x86_feature_detected!("avx512vl");
+        (present && is_x86_feature_detected!("avx512vnni")).then_some(Self(()))
+    }
+}
+
+impl Simd for Avx512 {
+    const LANES: usize = 16;
+    const FUSED: bool = true;
+    const SIGNED_BYTES: bool = false;
+
+    type Floats = __m512;
+    type Words = __m512i;
+
+    #[inline(always)]
+    fn enable<R>(self, kernel: impl FnOnce() -> R) -> R {
+        #[target_feature(enable = "avx512bw,avx512vl,avx512vnni")]
+        fn enabled<R>(kernel: impl FnOnce() -> R) -> R {
+            kernel()
+        }
+        // SAFETY: `detect` found these features.
+        unsafe { enabled(kernel) }
+    }
+
+    intrinsics! {
+        fn splat(value: f32) -> __m512 { _mm512_set1_ps(value) }
+        fn load(values: &[f32]) -> __m512 { _mm512_loadu_ps(values[..16].as_ptr()) }
+        fn load_f16(bytes: &[u8]) -> __m512 { _mm512_cvtph_ps(_mm256_loadu_si256(bytes[..32].as_ptr().cast())) }
+        fn store(vector: __m512, values: &mut [f32]) { _mm512_storeu_ps(values[..16].as_mut_ptr(), vector) }
+        fn mul(a: __m512, b: __m512) -> __m512 { _mm512_mul_ps(a, b) }
+        fn mul_add(a: __m512, b: __m512, c: __m512) -> __m512 { _mm512_fmadd_ps(a, b, c) }
+
+        fn splat_word(word: i32) -> __m512i { _mm512_set1_epi32(word) }
+        fn load_words(bytes: &[u8]) -> __m512i { _mm512_loadu_si512(bytes[..64].as_ptr().cast()) }
+        fn load_u16(bytes: &[u8]) -> __m512i { _mm512_cvtepu16_epi32(_mm256_loadu_si256(bytes[..32].as_ptr().cast())) }
+        fn load_i8(bytes: &[u8]) -> __m512i { _mm512_cvtepi8_epi32(_mm_loadu_si128(bytes[..16].as_ptr().cast())) }
+        fn and(a: __m512i, b: __m512i) -> __m512i { _mm512_and_si512(a, b) }
+        fn xor(a: __m512i, b: __m512i) -> __m512i { _mm512_xor_si512(a, b) }
+        fn add_words(a: __m512i, b: __m512i) -> __m512i { _mm512_add_epi32(a, b) }
+        fn mul_words(a: __m512i, b: __m512i) -> __m512i { _mm512_mullo_epi32(a, b) }
+        fn shift_left(words: __m512i, bits: usize) -> __m512i {
+            _mm512_sllv_epi32(words, _mm512_set1_epi32(bits as i32))
+        }
+        fn shift_right(words: __m512i, bits: usize) -> __m512i {
+            _mm512_srlv_epi32(words, _mm512_set1_epi32(bits as i32))
+        }
+        fn convert(words: __m512i) -> __m512 { _mm512_cvtepi32_ps(words) }
+        fn reinterpret(words: __m512i) -> __m512 { _mm512_castsi512_ps(words) }
+        fn look_up(table: [i8; 16], indices: __m512i) -> __m512i {
+            _mm512_shuffle_epi8(_mm512_broadcast_i32x4(bytemuck::cast(table)), indices)
+        }
+        fn prefetch(address: *const u8) { _mm_prefetch::<_MM_HINT_T0>(address.cast()) }
+
+        fn dot(_bits: u32, codes: &[__m512i], activations: &[i32]) -> __m512i {
+            // Chains of four, as each instruction waits for the last.
+            let mut sums = [_mm512_setzero_si512(); 2];
+            for word in 0..codes.len() {
+                sums[word / 4] = _mm512_dpbusd_epi32(sums[word / 4], codes[word], _mm512_set1_epi32(activations[word]));
+            }
+            _mm512_add_epi32(sums[0], sums[1])
+        }
+    }
+}

@@ -1,0 +1,126 @@
+//! Plain Rust on arrays, for any processor.
+
+use std::array::from_fn;
+
+use super::Simd;
+
+const LANES: usize = 4;
+
+#[derive(Clone, Copy)]
+pub struct Portable;
+
+/// One value of `SIZE` bytes for each lane.
+#[inline(always)]
+fn read<const SIZE: usize, T>(bytes: &[u8], value: impl Fn([u8; SIZE]) -> T) -> [T; LANES] {
+    let lanes = bytes[..SIZE * LANES].as_chunks().0;
+    from_fn(|lane| value(lanes[lane]))
+}
+
+/// Implements methods of [`Simd`] that work on each lane alone.
+macro_rules! lanewise {
+    ($(fn $name:ident($($argument:ident: $type:ty),*) -> $result:ty { |$lane:pat_param| $value:expr })*) => {$(
+        #[inline(always)]
+        fn $name(self, $($argument: $type),*) -> $result {
+            from_fn(|$lane| $value)
+        }
+    )*};
+}
+
+type Floats = [f32; LANES];
+type Words = [i32; LANES];
+
+impl Simd for Portable {
+    const LANES: usize = LANES;
+    const FUSED: bool = cfg!(any(target_arch = "aarch64", target_feature = "fma"));
+    const SIGNED_BYTES: bool = true;
+
+    type Floats = Floats;
+    type Words = Words;
+
+    #[inline(never)]
+    fn enable<R>(self, kernel: impl FnOnce() -> R) -> R {
+        kernel()
+    }
+
+    lanewise! {
+        fn splat(value: f32) -> Floats { |_| value }
+        fn load(values: &[f32]) -> Floats { |lane| values[..LANES][lane] }
+        fn mul(a: Floats, b: Floats) -> Floats { |lane| a[lane] * b[lane] }
+        fn mul_add(a: Floats, b: Floats, c: Floats) -> Floats {
+            |lane| Portable.scalar_mul_add(a[lane], b[lane], c[lane])
+        }
+
+        fn splat_word(word: i32) -> Words { |_| word }
+        fn and(a: Words, b: Words) -> Words { |lane| a[lane] & b[lane] }
+        fn xor(a: Words, b: Words) -> Words { |lane| a[lane] ^ b[lane] }
+        fn add_words(a: Words, b: Words) -> Words { |lane| a[lane].wrapping_add(b[lane]) }
+        fn mul_words(a: Words, b: Words) -> Words { |lane| a[lane].wrapping_mul(b[lane]) }
+        fn shift_left(words: Words, bits: usize) -> Words { |lane| words[lane] << bits }
+        fn shift_right(words: Words, bits: usize) -> Words { |lane| (words[lane] as u32 >> bits) as i32 }
+        fn convert(words: Words) -> Floats { |lane| words[lane] as f32 }
+        fn reinterpret(words: Words) -> Floats { |lane| f32::from_bits(words[lane] as u32) }
+        fn look_up(table: [i8; 16], indices: Words) -> Words {
+            |lane| i32::from_le_bytes(indices[lane].to_le_bytes().map(|index| table[usize::from(index & 15)] as u8))
+        }
+    }
+
+    #[inline(always)]
+    fn load_f16(self, bytes: &[u8]) -> Floats {
+        // Free of branches, unlike `half`'s own: moved into an f32's fields, a finite f16 is 2^112 too small.
+        self.load_u16(bytes).map(|bits| {
+            let (sign, magnitude) = ((bits as u32 & 0x8000) << 16, (bits as u32 & 0x7fff) << 13);
+            let not_finite = if magnitude >= 0x7c00 << 13 { 0xff << 23 } else { 0 };
+            f32::from_bits(sign | not_finite | magnitude) * f32::from_bits((127 + 112) << 23)
+        })
+    }
+
+    #[inline(always)]
+    fn store(self, vector: Floats, values: &mut [f32]) {
+        values[..LANES].copy_from_slice(&vector);
+    }
+
+    #[inline(always)]
+    fn load_words(self, bytes: &[u8]) -> Words {
+        read(bytes, i32::from_le_bytes)
+    }
+
+    #[inline(always)]
+    fn load_u16(self, bytes: &[u8]) -> Words {
+        read(bytes, |bytes| u16::from_le_bytes(bytes).into())
+    }
+
+    #[inline(always)]
+    fn load_i8(self, bytes: &[u8]) -> Words {
+        read(bytes, |bytes| i8::from_le_bytes(bytes).into())
+    }
+
+    #[inline(always)]
+    fn dot(self, _bits: u32, codes: &[Words], activations: &[i32]) -> Words {
+        // Even and odd bytes are multiplied in 16-bit lanes, which every vector unit has. Two products fit in one.
+        let mut sums = [0i32; LANES];
+        for (&codes, &activations) in codes.iter().zip(activations) {
+            let [codes, activations]: [[i16; 2 * LANES]; 2] = bytemuck::cast([codes, [activations; LANES]]);
+            let pairs: [i16; 2 * LANES] = from_fn(|at| {
+                let even = (codes[at] << 8 >> 8).wrapping_mul(activations[at] << 8 >> 8);
+                even.wrapping_add((codes[at] >> 8).wrapping_mul(activations[at] >> 8))
+            });
+            let pairs: Words = bytemuck::cast(pairs);
+            sums = from_fn(|lane| sums[lane].wrapping_add(pairs[lane] << 16 >> 16).wrapping_add(pairs[lane] >> 16));
+        }
+        sums
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_f16_loads_exactly() {
+        for bits in 0..=u16::MAX {
+            let found = Portable.load_f16(&bits.to_le_bytes().repeat(LANES))[0];
+            let expected = half::f16::from_bits(bits).to_f32();
+            assert!(found.to_bits() == expected.to_bits() || (found.is_nan() && expected.is_nan()), "{bits:#x}");
+        }
+    }
+}
