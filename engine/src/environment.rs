@@ -10,6 +10,12 @@ pub fn kernel_cache() -> Option<PathBuf> {
     variable("CASTIRON_KERNEL_CACHE").or_else(|| Some(own_folder("XDG_CACHE_HOME", ".cache")?.join("kernels")))
 }
 
+/// Whether `HF_HUB_OFFLINE` forbids asking the hub, read as Hugging Face's own tools read it.
+#[cfg(feature = "hub")]
+pub(crate) fn hub_is_offline() -> bool {
+    env::var("HF_HUB_OFFLINE").is_ok_and(|value| ["1", "on", "yes", "true"].contains(&&*value.to_ascii_lowercase()))
+}
+
 /// Where `castiron setup` has pip put NVIDIA's package for a major version of CUDA.
 pub(crate) fn packages_folder(cuda: u32) -> Option<PathBuf> {
     Some(own_folder("XDG_DATA_HOME", ".local/share")?.join(format!("cuda-{cuda}")))

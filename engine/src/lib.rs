@@ -17,6 +17,8 @@ pub mod cuda;
 mod device;
 mod environment;
 mod error;
+#[cfg(feature = "hub")]
+mod hub;
 mod model;
 mod options;
 mod reply;

@@ -1,6 +1,6 @@
 //! From a model's name to its open files.
 
-use std::{path::Path, sync::Arc};
+use std::{fmt, path::Path, sync::Arc};
 
 use castiron_graph::Graph;
 use castiron_model::{LoadOptions, ModelFile};
@@ -40,10 +40,62 @@ pub fn load_graph(
     graph_of(&open(model.as_ref(), Arc::new(report))?, options)
 }
 
-pub(crate) fn open(model: &Path, _report: Report) -> Result<ModelFile> {
-    Ok(ModelFile::open(model)?)
+#[cfg_attr(not(feature = "hub"), allow(unused_variables))]
+pub(crate) fn open(model: &Path, report: Report) -> Result<ModelFile> {
+    match model.to_str().filter(|_| !model.exists()).and_then(HubId::parse) {
+        #[cfg(feature = "hub")]
+        Some(id) => crate::hub::open(&id, report),
+        #[cfg(not(feature = "hub"))]
+        Some(id) => Err(crate::Error::Hub {
+            model: id.to_string(),
+            problem: "no such path, and fetching from the hub needs the `hub` feature".into(),
+        }),
+        None => Ok(ModelFile::open(model)?),
+    }
 }
 
 pub(crate) fn graph_of(file: &ModelFile, options: &Options) -> Result<Graph> {
     Ok(file.graph(&LoadOptions { quantize: options.quantize })?)
+}
+
+/// `owner/name` or `owner/name:QUANT`.
+#[derive(Debug, PartialEq)]
+pub(crate) struct HubId<'a> {
+    pub owner: &'a str,
+    pub name: &'a str,
+    pub quant: Option<&'a str>,
+}
+
+impl<'a> HubId<'a> {
+    /// `None` for what is more likely a mistyped path, which is never sent to the hub.
+    fn parse(text: &'a str) -> Option<Self> {
+        let (repository, quant) = text.split_once(':').map_or((text, None), |(left, right)| (left, Some(right)));
+        let (owner, name) = repository.split_once('/')?;
+        let is_word = |word: &str| {
+            word.starts_with(|first: char| first.is_ascii_alphanumeric())
+                && word.chars().all(|letter| letter.is_ascii_alphanumeric() || "-_.".contains(letter))
+        };
+        let is_file = text.ends_with(".gguf") || text.ends_with(".safetensors");
+        (is_word(owner) && is_word(name) && quant != Some("") && !is_file).then_some(Self { owner, name, quant })
+    }
+}
+
+impl fmt::Display for HubId<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}/{}", self.owner, self.name)?;
+        self.quant.map_or(Ok(()), |quant| write!(f, ":{quant}"))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn hub_ids_are_told_from_paths() {
+        assert_eq!(HubId::parse("a/b-3.1:Q4_0"), Some(HubId { owner: "a", name: "b-3.1", quant: Some("Q4_0") }));
+        for path in ["model", "models/a.gguf", "./a", "../a", "/a", "a/b/c", "a/", "a/b:", "my models/a", "C:/a"] {
+            assert_eq!(HubId::parse(path), None, "{path}");
+        }
+    }
 }

@@ -1,0 +1,108 @@
+//! Hub ids, against a server of the test's own.
+
+use std::{
+    io::{BufRead, BufReader, Write},
+    net::{TcpListener, TcpStream},
+    sync::{Arc, Mutex},
+    thread,
+};
+
+use serde_json::json;
+use tempfile::TempDir;
+
+use super::*;
+
+const COMMIT: &str = "0123456789abcdef0123456789abcdef01234567";
+
+type Files = Vec<(String, Vec<u8>)>;
+
+/// Serves one repository, `acme/tiny`, to a command with an empty cache.
+struct Hub {
+    address: String,
+    home: TempDir,
+    requests: Arc<Mutex<Vec<String>>>,
+}
+
+impl Hub {
+    fn serve(files: Files) -> Self {
+        let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+        let (address, requests) = (format!("http://{}", listener.local_addr().unwrap()), Arc::<Mutex<_>>::default());
+        let log = Arc::clone(&requests);
+        thread::spawn(move || listener.incoming().for_each(|stream| answer(&stream.unwrap(), &files, &log)));
+        Self { address, home: tempfile::tempdir().unwrap(), requests }
+    }
+
+    fn run(&self, model: &str) -> Command {
+        let mut command = castiron(&format!("run {model} --device cpu --temp 0 -n 16"));
+        command.env_clear().env("HF_ENDPOINT", &self.address).env("HF_HOME", self.home.path());
+        command.arg(expected("chat")["prompt"].as_str().unwrap());
+        command
+    }
+
+    fn assert_runs(&self, model: &str) {
+        assert_eq!(json_lines(&mut self.run(model))[0]["tokens"], expected("chat")["tokens"]);
+    }
+
+    fn take_requests(&self) -> String {
+        std::mem::take(&mut *self.requests.lock().unwrap()).join("\n")
+    }
+}
+
+fn answer(mut stream: &TcpStream, files: &Files, log: &Mutex<Vec<String>>) {
+    let head: Vec<_> =
+        BufReader::new(stream).lines().map_while(Result::ok).take_while(|line| !line.is_empty()).collect();
+    let Some(request) = head.first() else { return };
+    log.lock().unwrap().push(request.clone());
+    let path = request.split([' ', '?']).nth(1).unwrap();
+    let body = if path.starts_with("/api/models/acme/tiny/tree/") {
+        let entry =
+            |(name, bytes): &(_, Vec<u8>)| json!({"type": "file", "path": name, "size": bytes.len(), "oid": ""});
+        Some(files.iter().map(entry).collect::<Value>().to_string().into_bytes())
+    } else if path.starts_with("/api/models/acme/tiny") {
+        let siblings: Value = files.iter().map(|(name, _)| json!({"rfilename": name})).collect();
+        Some(json!({"id": "acme/tiny", "sha": COMMIT, "siblings": siblings}).to_string().into_bytes())
+    } else {
+        let file = files.iter().find(|(name, _)| path == format!("/acme/tiny/resolve/{COMMIT}/{name}"));
+        file.map(|(_, bytes)| bytes.clone())
+    };
+    let status = if body.is_some() { "200 OK" } else { "404 Not Found" };
+    let (body, tag) = (body.unwrap_or_default(), path.rsplit('/').next().unwrap());
+    let headers = format!("Content-Length: {}\r\nETag: \"{tag}\"\r\nX-Repo-Commit: {COMMIT}", body.len());
+    write!(stream, "HTTP/1.1 {status}\r\nConnection: close\r\n{headers}\r\n\r\n").unwrap();
+    if !request.starts_with("HEAD") {
+        stream.write_all(&body).unwrap();
+    }
+}
+
+fn gguf_files(names: &[&str]) -> Files {
+    names.iter().map(|&name| (name.into(), fs::read(fixtures().join(MODEL)).unwrap())).collect()
+}
+
+#[test]
+fn only_the_named_type_is_fetched_and_only_once() {
+    let hub = Hub::serve(gguf_files(&["tiny-Q4_K_M.gguf", "Q8_0/tiny-Q8_0.gguf"]));
+    hub.assert_runs("acme/tiny:q8_0");
+    assert!(!hub.take_requests().contains("Q4_K_M"));
+    assert!(hub.home.path().join(format!("hub/models--acme--tiny/snapshots/{COMMIT}/Q8_0/tiny-Q8_0.gguf")).exists());
+    hub.assert_runs("acme/tiny:Q8_0");
+    assert_eq!(hub.take_requests(), "");
+    hub.assert_runs("acme/tiny");
+    assert!(hub.take_requests().contains("Q4_K_M"));
+}
+
+#[test]
+fn with_no_type_a_folder_or_a_sole_gguf_file_is_taken() {
+    let folder = fs::read_dir(fixtures().join("llama/hf")).unwrap().map(Result::unwrap);
+    let files = folder.map(|entry| (entry.file_name().into_string().unwrap(), fs::read(entry.path()).unwrap()));
+    Hub::serve(files.collect()).assert_runs("acme/tiny");
+    Hub::serve(gguf_files(&["tiny-Q8_0.gguf"])).assert_runs("acme/tiny");
+}
+
+#[test]
+fn what_the_hub_lacks_is_named() {
+    let hub = Hub::serve(gguf_files(&["tiny-Q8_0.gguf"]));
+    refuse(hub.run("acme/tiny").env("HF_HUB_OFFLINE", "1"), &["acme/tiny", "HF_HUB_OFFLINE"]);
+    assert_eq!(hub.take_requests(), "");
+    refuse(&mut hub.run("acme/tiny:Q2_K"), &["Q2_K", "tiny-Q8_0"]);
+    refuse(&mut hub.run("acme/absent"), &["acme/absent", "no such"]);
+}
