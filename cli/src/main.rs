@@ -21,7 +21,7 @@ enum Command {
     /// Generate text from a prompt
     Run(run::Args),
     /// Time a model, or one op alone
-    Bench(bench::Args),
+    Bench(Box<bench::Args>),
     /// Measure a model's perplexity on a text, by llama.cpp's method
     Perplexity(perplexity::Args),
     /// List this machine's devices
@@ -37,7 +37,7 @@ enum Command {
 fn main() -> ExitCode {
     let result = match Command::try_parse() {
         Ok(Command::Run(args)) => run::main(args),
-        Ok(Command::Bench(args)) => bench::main(args),
+        Ok(Command::Bench(args)) => bench::main(*args),
         Ok(Command::Perplexity(args)) => perplexity::main(args),
         Ok(Command::Devices) => machine::devices(),
         Ok(Command::Check(args)) => check::main(args),

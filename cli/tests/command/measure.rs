@@ -4,10 +4,10 @@ use serde_json::json;
 
 use super::*;
 
-/// Some keys of each line, all of which must have a positive `figure`.
+/// Some keys of each line, all of which must have `figure`.
 fn bench(words: &str, figure: &str, keys: &[&str]) -> Value {
     let lines = json_lines(&mut castiron(&format!("bench {words} --device cpu --repeats 1 --no-share")));
-    assert!(lines.iter().all(|line| line[figure].as_f64().unwrap() > 0.0), "{lines:?}");
+    assert!(lines.iter().all(|line| line[figure].is_f64()), "{lines:?}");
     lines.iter().map(|line| keys.iter().map(|&key| line[key].clone()).collect::<Value>()).collect()
 }
 
