@@ -31,7 +31,7 @@ fn avx512() {
 }
 
 #[test]
-#[ignore = "needs 3 GB of memory"]
+#[ignore = "needs 2 GB of memory"]
 fn indices_beyond_32_bits() {
     let best = CpuBackend::new(&Options::default()).unwrap();
     assert_passes(&conformance::large_cases(), best.instruction_set(), best.threads());

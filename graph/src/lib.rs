@@ -1,7 +1,8 @@
 //! The tensor graph, its passes, and the contract that every backend meets.
 //!
 //! A [`Graph`] is built once, with the number of rows left open. A [`Backend`] compiles it into a [`Plan`], which
-//! runs [`Step`]s.
+//! runs [`Step`]s. Backends share the [`fusion`] pass and the [`memory`] plan, and the [`conformance`] table checks
+//! each of them against the [`reference`](mod@reference) evaluator.
 
 mod backend;
 mod choice;

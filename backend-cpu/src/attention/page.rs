@@ -60,7 +60,9 @@ macro_rules! stored_floats {
             }
 
             #[inline(always)]
-            fn load<S: Simd>(simd: S, bytes: &[u8], side: Side, position: usize, dimension: usize, width: usize) -> Pair<S> {
+            fn load<S: Simd>(
+                simd: S, bytes: &[u8], side: Side, position: usize, dimension: usize, width: usize,
+            ) -> Pair<S> {
                 Self::load_pair(simd, bytes, side.index(position, dimension, width))
             }
         }

@@ -16,8 +16,9 @@ use crate::{
 /// The values in a [`Run`].
 pub const RUN: usize = 32;
 
-/// A run is refined if its largest value is this many times the geometric mean of those in its row.
-const OUTLIER: f32 = 1.5;
+/// A run is refined if its largest value is this many times the geometric mean of those in its row. On SmolLM2-135M,
+/// this leaves a quarter of the KL divergence for under a tenth more time; lower values trade more time for less.
+const OUTLIER: f32 = 2.5;
 
 /// Neighbouring values of one row, as `scale * codes`.
 #[derive(Clone, Copy)]

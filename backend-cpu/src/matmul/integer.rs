@@ -1,8 +1,8 @@
 //! The int8 micro-kernel, which every quantized format shares.
 //!
 //! A lane is one row of the matrix. Thirty-two weights of each lane are unpacked into registers once, and stay there
-//! while every run of activations at those columns passes by. Sums live in the first-level cache, so one loop serves any
-//! number of rows, and a row's sum has the same order among them all.
+//! while every run of activations at those columns passes by. Sums live in the first-level cache, so one loop serves
+//! any number of rows, and a row's sum has the same order among them all.
 
 use super::{
     BAND, STRIP, Sums,
