@@ -1,1 +1,32 @@
 //! What GPU backends share: kernels, weight tiling, the compile cache and the launch plan.
+//!
+//! A backend supplies a [`Driver`], a [`Compiler`], and [`Kernels`] for matmul and attention. [`Program`] lowers a graph
+//! to tasks with no device, which is enough to compile its kernels. [`GpuBackend`] places a program on a device.
+
+pub mod args;
+mod attention;
+mod backend;
+mod ceilings;
+mod compile;
+mod driver;
+pub mod format;
+mod kernels;
+mod launches;
+mod plan;
+mod portable;
+mod program;
+mod source;
+mod step_info;
+mod tiling;
+mod upload;
+mod workspace;
+
+pub use attention::{AttentionShape, AttentionWork, CacheStore, SpanInfo};
+pub use backend::GpuBackend;
+pub use compile::{Compiler, KernelCache};
+pub use driver::{DeviceMemory, Driver, Event, Function, Handle, HostMemory, Launch, Recording, Stream};
+pub use kernels::{AttentionKernels, Context, Kernels, MatmulKernels, MatmulShape, MatrixRate};
+pub use portable::Portable;
+pub use program::Program;
+pub use source::{Kernel, KernelId, KernelSet, Sources};
+pub use tiling::{SPAN_COLUMNS, TILE_COLUMNS, Tiling};

@@ -1,0 +1,87 @@
+// The attention cache. Constants: HEADS, KV_HEADS, HEAD_DIM, PADDED_DIM, and the macro CACHE, one of the structs below.
+//
+// For each page and key head there is a *sheet* of keys and one of values, each 64 positions of PADDED_DIM. Keys and
+// queries keep the two elements of a rotary pair together, which leaves their products as they were. The cache starts as
+// zeros and only ever holds finite values, so positions that are masked can be multiplied by zero.
+#pragma once
+#include "operand.cuh"
+#include "reduce.cuh"
+#include "rope.cuh"
+
+constexpr int GROUP_HEADS = HEADS / KV_HEADS, HEAD_PAIRS = PADDED_DIM / 2;
+
+// A sheet is slabs, as in an operand, but with its elements in order.
+template <class Pair_>
+struct FloatCache {
+  using Pair = Pair_;
+  static constexpr bool IS_SLABS = true;
+  static constexpr int SHEET_BYTES = PAGE_POSITIONS * PADDED_DIM * 2;
+
+  // Gives back what was stored.
+  static DEVICE Pair store(u8* sheet, int slot, int pair, f32x2 value) {
+    return reinterpret_cast<Pair*>(sheet + chunk_offset(PAGE_POSITIONS, slot, pair / 4))[pair % 4] = ggml_cuda_cast<Pair>(value);
+  }
+
+  static DEVICE Packed<Pair, 4> load(const u8* sheet, int slot, int chunk) {
+    return *reinterpret_cast<const Packed<Pair, 4>*>(sheet + chunk_offset(PAGE_POSITIONS, slot, chunk));
+  }
+};
+
+// A sheet is rows of 8-bit codes plus 128, then an f16 scale for every 32 of them.
+struct Q8Cache {
+  using Pair = f16x2;
+  static constexpr bool IS_SLABS = false;
+  static constexpr int CODE_BYTES = PAGE_POSITIONS * PADDED_DIM, SHEET_BYTES = CODE_BYTES + CODE_BYTES / 16;
+
+  // Neighbouring threads store neighbouring pairs, 32 threads at a time.
+  static DEVICE Pair store(u8* sheet, int slot, int pair, f32x2 value) {
+    const f32 peak = reduce_lanes<1, 16>(fmaxf(magnitude(value.x), magnitude(value.y)), Largest{});
+    // 127 times the next f16 after 515.5 would overflow.
+    const f16 scale = ggml_cuda_cast<f16>(fminf(peak / 127, 515.5f));
+    const f32 step = fmaxf(ggml_cuda_cast<f32>(scale), 1e-30f);
+    const auto code = [&](f32 x) { return u32(fminf(fmaxf(rintf(x / step), -127), 127) + 128); };
+    const u32 codes = code(value.x) | code(value.y) << 8, element = slot * PADDED_DIM + pair * 2;
+    *reinterpret_cast<u16*>(sheet + element) = codes;
+    if (pair % 16 == 0) reinterpret_cast<f16*>(sheet + CODE_BYTES)[element / 32] = scale;
+    return decode(codes, 0, scale);
+  }
+
+  static DEVICE Packed<Pair, 4> load(const u8* sheet, int slot, int chunk) {
+    const u32 element = slot * PADDED_DIM + chunk * 8;
+    const auto codes = *reinterpret_cast<const Packed<u32, 2>*>(sheet + element);
+    const f16 scale = reinterpret_cast<const f16*>(sheet + CODE_BYTES)[element / 32];
+    return {decode(codes.at[0], 0, scale), decode(codes.at[0], 1, scale), decode(codes.at[1], 0, scale),
+            decode(codes.at[1], 1, scale)};
+  }
+
+ private:
+  static DEVICE Pair decode(u32 codes, int pair, f16 scale) {
+    return integer_pair<128>(pick_bytes(codes, 0, pair ? 0x4342 : 0x4140)) * both_first({scale.bits});
+  }
+};
+
+using Cache = CACHE;
+using Pair = Cache::Pair;
+
+// A page's sheet of keys. Its values follow.
+DEVICE u8* sheet_of(const AttentionArgs& attention, u32 page, int kv_head) {
+  return attention.cache + (u64(page) * KV_HEADS + kv_head) * (2 * Cache::SHEET_BYTES);
+}
+
+DEVICE f32x2 head_turn(const AttentionArgs& attention, int pair, int position) {
+  return turn_of(attention.rope, smaller(pair, HEAD_DIM / 2 - 1), position);
+}
+
+// A pair of a head's queries or keys before it is turned, or of its values with a default `rope`. Padding is zero.
+DEVICE f32x2 head_pair(const Rope& rope, const f32* values, int heads, int row, int head, int pair) {
+  if (pair >= HEAD_DIM / 2) return {};
+  return load_pair(rope, row_of(values, heads * HEAD_DIM, row) + head * HEAD_DIM, HEAD_DIM, pair);
+}
+
+// Fails the step if the cache's type cannot hold the pair.
+DEVICE f32x2 within_range(const AttentionArgs& attention, f32x2 pair) {
+  constexpr f32 LIMIT = SAME_TYPE<Pair, f16x2> ? 65520.f : 0x1.ffp127f;
+  if (magnitude(pair.x) < LIMIT && magnitude(pair.y) < LIMIT) return pair;
+  *attention.step->out_of_range = 1;
+  return {};
+}

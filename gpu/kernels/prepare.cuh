@@ -1,0 +1,94 @@
+// Turns a row of f32 into a matmul's operand: the norm's gains, the range guard and the cast. Dividing by the rms is left
+// to the row's scale. Sums are taken by tile, so the bits do not depend on how many threads share the row.
+#pragma once
+#include "operand.cuh"
+#include "reduce.cuh"
+
+struct RowSums {
+  f32 squares, gained_squares;
+  u32 peak;
+
+  DEVICE void add(const RowSums& other) {
+    squares += other.squares;
+    gained_squares += other.gained_squares;
+    peak = larger(peak, other.peak);
+  }
+
+  DEVICE RowSums over_lanes() const {
+    return {reduce_lanes(squares, Sum{}), reduce_lanes(gained_squares, Sum{}), reduce_lanes(peak, Largest{})};
+  }
+};
+
+// Each of GROUPS groups of 32 threads holds up to HELD tiles of the row, and each thread one chunk of a tile.
+template <int GROUPS, int HELD>
+class RowPreparer {
+ public:
+  // Loads the gains, which need not wait for the previous launch.
+  DEVICE RowPreparer(const Norm& norm, int width, int thread) : norm(norm), width(width), thread(thread) {
+#pragma unroll
+    for (int held = 0; held < HELD; held++) {
+#pragma unroll
+      for (int run = 0; run < 4; run++) pairs[held][run] = norm.gains ? load(norm.gains, held, run) : f32x2{1, 1};
+    }
+  }
+
+  // Leaves one entry for each tile in `sums`. The threads must meet before `finish`.
+  DEVICE void measure(const f32* row, RowSums* sums) {
+    f32x2 values[HELD][4];
+#pragma unroll
+    for (int held = 0; held < HELD; held++) {
+#pragma unroll
+      for (int run = 0; run < 4; run++) values[held][run] = load(row, held, run);
+    }
+#pragma unroll
+    for (int held = 0; held < HELD; held++) {
+      RowSums own{};
+      const auto take = [&](f32 value, f32& gained) {
+        gained = rounded_product(value, gained);
+        own = {fmaf(value, value, own.squares), fmaf(gained, gained, own.gained_squares),
+               larger(own.peak, magnitude_bits(gained))};
+      };
+#pragma unroll
+      for (int run = 0; run < 4; run++) {
+        take(values[held][run].x, pairs[held][run].x);
+        take(values[held][run].y, pairs[held][run].y);
+      }
+      own = own.over_lanes();
+      if (thread % 32 == 0 && chunk(held) * 8 < width) sums[chunk(held) / 32] = own;
+    }
+  }
+
+  DEVICE RowScale finish(const RowSums* sums, u8* operand, int rows, int row) const {
+    RowSums total{};
+    for (int tile = thread % 32; tile * TILE_COLUMNS < width; tile += 32) total.add(sums[tile]);
+    total = total.over_lanes();
+    const f32 gain = gain_to_fit_f16(total.peak);
+#pragma unroll
+    for (int held = 0; held < HELD; held++) {
+      Packed<f16x2, 4> narrow;
+#pragma unroll
+      for (int run = 0; run < 4; run++) {
+        narrow.at[run] = ggml_cuda_cast<f16x2>(f32x2{pairs[held][run].x * gain, pairs[held][run].y * gain});
+      }
+      if (chunk(held) / 16 * SPAN_COLUMNS < width) {
+        *reinterpret_cast<decltype(narrow)*>(chunk_of(operand, rows, row, chunk(held))) = narrow;
+      }
+    }
+    const f32 shrink = norm.gains ? rsqrtf(fmaf(total.squares, fast_reciprocal(width), norm.epsilon)) : 1;
+    const f32 length = total.gained_squares * rsqrtf(fmaxf(total.gained_squares, 1e-37f));
+    return {shrink * inverse_gain(gain), shrink * length};
+  }
+
+ private:
+  const Norm& norm;
+  const int width, thread;
+  f32x2 pairs[HELD][4];
+
+  DEVICE int chunk(int held) const { return held * GROUPS * 32 + thread; }
+
+  DEVICE f32x2 load(const f32* row, int held, int run) const {
+    const int column = column_of(chunk(held), 2 * run);
+    const f32x2 pair = column < width ? *reinterpret_cast<const f32x2*>(row + column) : f32x2{};
+    return {pair.x, column + 1 < width ? pair.y : 0};
+  }
+};

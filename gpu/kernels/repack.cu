@@ -1,0 +1,62 @@
+// Moves rows from the file's layout into tiles. Constants: THREADS, Source, BLOCK_COLUMNS, BLOCK_BYTES.
+//
+// A block takes one half of one strip. It reads the rows twice: for the gain of each, then to pack them.
+#include "epilogue.cuh"
+
+using Half = HalfTile<Source>;
+
+KERNEL(RepackArgs, THREADS) {
+  __shared__ u32 peaks[8];
+  __shared__ f32 squares[8][THREADS / 8];
+  const Matrix& matrix = args.matrix;
+  const int lane = threadIdx.x % 32, group = threadIdx.x / 32, line = lane / 4, sharer = group * 4 + lane % 4;
+  const int half = args.gated ? args.half : blockIdx.y, strip = args.first_strip + blockIdx.x;
+  const int row = args.gated ? column_of(blockIdx.x, line) : blockIdx.x * 16 + line * 2 + half;
+  const int runs = row < args.rows ? divide_up(args.columns, RUN_COLUMNS) : 0;
+  const auto run_at = [&](int run) {
+    const int column = run * RUN_COLUMNS;
+    return Run{args.source + (u64(row) * (args.columns / BLOCK_COLUMNS) + column / BLOCK_COLUMNS) * BLOCK_BYTES,
+               column % BLOCK_COLUMNS / RUN_COLUMNS, smaller(args.columns - column, RUN_COLUMNS)};
+  };
+
+  if (threadIdx.x < 8) peaks[threadIdx.x] = 0;
+  __syncthreads();
+  u32 peak = 0;
+  for (int run = sharer; run < runs; run += THREADS / 8) peak = larger(peak, magnitude_bits(Source::peak(run_at(run))));
+  atomicMax(&peaks[line], peak);
+  __syncthreads();
+  const f32 gain = gain_to_fit_f16(peaks[line]);
+
+  f32 square = 0;
+  for (int packet = group; packet * 4 * Source::RUNS * RUN_COLUMNS < args.columns; packet += THREADS / 32) {
+    Source::Slot slot{};
+#pragma unroll
+    for (int index = 0; index < Source::RUNS; index++) {
+      const int run = (packet * Source::RUNS + index) * 4 + lane % 4;
+      if (run < runs) Source::pack(run_at(run), index, gain, slot);
+#pragma unroll
+      for (int octet = 0; octet < 4; octet++) {
+        f16x2 pairs[4];
+        Source::decode(slot, index, octet, pairs);
+        for (const f16x2 pair : pairs) {
+          const f32x2 weights = ggml_cuda_cast<f32x2>(pair);
+          square += weights.x * weights.x + weights.y * weights.y;
+        }
+      }
+    }
+    // The lower half ends where the tile does.
+    const int tile = packet / Half::PACKETS, tile_runs = runs_in_tile(args.columns, tile);
+    const int tile_bytes = smaller(matrix.tile_bytes, matrix.strip_bytes - tile * matrix.tile_bytes);
+    u8* start = const_cast<u8*>(tile_of(matrix, strip, tile)) + (half ? tile_bytes - Half::bytes(tile_runs) : 0);
+    Half::store(start, tile_runs, packet % Half::PACKETS, lane, slot);
+  }
+
+  squares[line][sharer] = square;
+  __syncthreads();
+  if (sharer != 0) return;
+  const f32 factor = runs ? args.scale * inverse_gain(gain) / Source::UNIT : 0;
+  reinterpret_cast<f32*>(matrix.factors)[(strip * 8 + line) * 2 + half] = factor;
+  square = 0;
+  for (const f32 part : squares[line]) square += part;
+  atomicMax(reinterpret_cast<u32*>(matrix.longest_rows) + half, magnitude_bits(sqrtf(square) * factor));
+}

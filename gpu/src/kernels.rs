@@ -1,0 +1,167 @@
+//! The kernels that a backend chooses for itself: matmul and attention.
+
+use castiron_graph::Activation;
+
+use crate::{
+    AttentionShape, AttentionWork, Kernel, KernelId, KernelSet, Launch, SpanInfo, Tiling,
+    args::{Address, AttentionArgs, MatmulArgs, Norm},
+    format::Format,
+};
+
+/// Chooses kernels. The choice may not depend on the device's size, so that a folder of them serves any such device.
+pub trait Kernels: Send + Sync {
+    /// Adds to `set` whatever a matmul needs at any number of rows.
+    fn matmul(&self, shape: &MatmulShape, set: &mut KernelSet) -> Box<dyn MatmulKernels>;
+
+    /// Adds to `set` whatever attention needs for any step.
+    fn attention(&self, shape: AttentionShape, set: &mut KernelSet) -> Box<dyn AttentionKernels>;
+
+    /// The kernel that measures the matrix rate.
+    fn matrix_rate(&self) -> MatrixRate;
+}
+
+/// The kernels of one shape of matmul.
+pub trait MatmulKernels: Send + Sync {
+    /// Whether at this number of rows it can take f32 rows, and make its own operand.
+    fn prepares(&self, _rows: usize) -> bool {
+        false
+    }
+
+    /// What it needs of [`Context::scratch`].
+    fn scratch_bytes(&self, _multiprocessors: usize) -> usize {
+        0
+    }
+
+    /// Fills in the parts' units. With `prepare` the input is f32, and that is its norm.
+    fn launch(&self, args: MatmulArgs, prepare: Option<Norm>, context: &Context) -> Launch;
+}
+
+/// The kernels of one shape of attention.
+pub trait AttentionKernels: Send + Sync {
+    /// Adds a span's splits or query blocks.
+    fn divide(&self, _span: SpanInfo, _multiprocessors: usize, _work: &mut AttentionWork) {}
+
+    /// What a split needs of [`Context::scratch`].
+    fn split_bytes(&self) -> usize {
+        0
+    }
+
+    /// The launches of a step. If all its spans have one row, they may not depend on `work` in any other way.
+    fn launches(&self, args: AttentionArgs, work: &AttentionWork, context: &Context) -> Vec<Launch>;
+}
+
+/// A kernel that takes `CopyArgs`, and runs with one block for each multiprocessor.
+pub struct MatrixRate {
+    /// The kernel.
+    pub kernel: Kernel,
+    /// Threads in a block.
+    pub threads: usize,
+    /// Multiplications and additions in a block.
+    pub operations: f64,
+}
+
+/// What a launch may use beside its own inputs and outputs.
+#[derive(Clone, Copy)]
+pub struct Context {
+    /// The device's SMs or compute units.
+    pub multiprocessors: usize,
+    /// Memory with any contents.
+    pub scratch: Address<u8>,
+    /// Zeros, to be left as zeros: [`Context::COUNTERS`] for each multiprocessor, or one for each head of each row.
+    pub counters: Address<u32>,
+    /// A zero for each multiprocessor, to be left as zero. The next launch may watch them while both run.
+    pub signals: Address<u32>,
+    /// The signals of the launch before.
+    pub previous_signals: Address<u32>,
+}
+
+impl Context {
+    /// Counters for each multiprocessor.
+    pub const COUNTERS: usize = 8;
+}
+
+/// All that selects a matmul's kernels.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct MatmulShape {
+    /// The matrices, which have the same number of columns.
+    pub parts: Vec<Tiling>,
+    /// The gate's activation, and whether it writes an operand.
+    pub gate: Option<(Activation, bool)>,
+    /// Whether the input is f32 that no other launch needs as an operand.
+    pub may_prepare: bool,
+}
+
+impl MatmulShape {
+    /// The distinct pairs of formats.
+    pub fn kinds(&self) -> Vec<[Format; 2]> {
+        let mut kinds: Vec<_> = self.parts.iter().map(|part| [part.upper, part.lower]).collect();
+        kinds.sort_by_key(|kind| kind.map(|format| format.decoder));
+        kinds.dedup();
+        kinds
+    }
+
+    /// The largest tile.
+    pub fn tile_bytes(&self) -> usize {
+        self.parts.iter().map(Tiling::tile_bytes).max().unwrap_or(0)
+    }
+
+    /// Shared memory for the decoders' tables.
+    pub fn table_bytes(&self) -> usize {
+        let mut formats = self.kinds().concat();
+        formats.sort_by_key(|format| format.decoder);
+        formats.dedup();
+        formats.iter().map(|format| format.table_bytes).sum()
+    }
+
+    /// A skeleton with its `Kinds` and `Epilogue`.
+    pub fn skeleton(&self, file: &'static str) -> Kernel {
+        let mut kernel = Kernel::new(file).line("#include \"epilogue.cuh\"");
+        let mut tiles = Vec::new();
+        for [upper, lower] in self.kinds() {
+            kernel = kernel.line(upper.include()).label(upper.decoder);
+            if lower != upper {
+                kernel = kernel.line(lower.include()).label(lower.decoder);
+            }
+            tiles.push(format!("Tile<{}, {}>", upper.decoder, lower.decoder));
+        }
+        kernel = kernel.line(format_args!("using Kinds = TileKinds<{}>;", tiles.join(", ")));
+        match self.gate {
+            Some((activation, to_operand)) => {
+                kernel.label("gated").line(format_args!("using Epilogue = GatedEpilogue<{activation:?}, {to_operand}>;"))
+            }
+            None => kernel.line("using Epilogue = PlainEpilogue;"),
+        }
+    }
+}
+
+impl MatmulArgs {
+    /// Gives each part its number of units, in order, and returns their total.
+    pub fn assign_units(&mut self, units: impl IntoIterator<Item = usize>) -> usize {
+        self.parts.iter_mut().zip(units).fold(0, |first, (part, units)| {
+            (part.first_unit, part.units) = (first as i32, units as i32);
+            first + units
+        })
+    }
+}
+
+/// A kernel whose blocks have a fixed number of threads.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Fixed {
+    id: KernelId,
+    threads: usize,
+}
+
+impl Fixed {
+    /// Gives the kernel its constant `THREADS`.
+    pub(crate) fn new(kernel: Kernel, threads: usize, set: &mut KernelSet) -> Self {
+        Self { id: set.add(kernel.constant("THREADS", threads)), threads }
+    }
+
+    pub(crate) fn launch(self, blocks: [usize; 2], args: impl std::any::Any) -> Launch {
+        Launch::new(self.id, blocks, self.threads, args)
+    }
+
+    pub(crate) fn threads(self) -> usize {
+        self.threads
+    }
+}

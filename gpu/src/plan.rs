@@ -1,0 +1,235 @@
+//! Runs steps on a device, up to two at a time.
+
+use std::{collections::VecDeque, ptr, sync::Arc, time::Duration};
+
+use castiron_graph::{Choice, Error, Limits, Plan, Readback, Result, Step, StepOutput, StepSize};
+
+use crate::{
+    AttentionWork, Driver, Event, Handle, HostMemory, Launch, Program, Recording, Stream,
+    args::{self, Address, CopyArgs},
+    compile::Loaded,
+    launches::Launches,
+    step_info::{CHUNK_BYTES, Description},
+    workspace::Workspace,
+};
+
+const STEPS_IN_FLIGHT: usize = 2;
+
+/// The host's side of one step in flight.
+struct Mailbox {
+    /// The step's description, then a word for `out_of_range`, then its choices.
+    memory: Handle<HostMemory>,
+    done: Handle<Event>,
+}
+
+struct Pending {
+    mailbox: usize,
+    choices: usize,
+    values: Vec<f32>,
+}
+
+pub(crate) struct GpuPlan {
+    // First, so that it is waited for before anything else is freed.
+    stream: Handle<Stream>,
+    driver: Arc<dyn Driver>,
+    program: Program,
+    functions: Vec<Loaded>,
+    workspace: Workspace,
+    limits: Limits,
+    /// Steps in which each sequence adds one token and chooses the next, by their number of rows.
+    recordings: Vec<(usize, Handle<Recording>)>,
+    mailboxes: Vec<Mailbox>,
+    description: Description,
+    pending: VecDeque<Pending>,
+    submitted: usize,
+    /// The tokens that the step submitted last chooses.
+    promised_choices: usize,
+}
+
+/// The row counts that are recorded. A step with fewer is filled up to the next.
+fn buckets(most: usize) -> impl Iterator<Item = usize> {
+    let next = |&rows: &usize| Some(rows + rows.min(if rows < 128 { 32 } else { rows.next_power_of_two() / 4 }));
+    std::iter::successors(Some(1), next).take_while(move |rows| *rows < most).chain([most])
+}
+
+impl GpuPlan {
+    pub(crate) fn new(
+        driver: Arc<dyn Driver>,
+        stream: Handle<Stream>,
+        program: Program,
+        functions: Vec<Loaded>,
+        workspace: Workspace,
+        limits: &Limits,
+    ) -> Result<Self> {
+        let bytes = workspace.step_bytes + CHUNK_BYTES + limits.outputs * size_of::<args::Choice>();
+        let mailbox = |_| Ok(Mailbox { memory: driver.allocate_host(bytes)?, done: driver.event()? });
+        let mut plan = Self {
+            mailboxes: (0..STEPS_IN_FLIGHT).map(mailbox).collect::<Result<_>>()?,
+            stream,
+            driver,
+            program,
+            functions,
+            workspace,
+            limits: limits.clone(),
+            recordings: Vec::new(),
+            description: Description::default(),
+            pending: VecDeque::new(),
+            submitted: 0,
+            promised_choices: 0,
+        };
+        if plan.program.signature.vocabulary.is_some() {
+            let work = AttentionWork { splits: vec![args::Split::default()], query_blocks: Vec::new() };
+            let work = vec![work; plan.program.attentions.len()];
+            for rows in buckets(limits.sequences.min(limits.rows).min(limits.outputs)) {
+                let launches = Launches { work: &work, ..plan.launches(StepSize { rows, outputs: rows }) };
+                let mut queue = || launches.of_step(Readback::Choices, &mut |index, launch| plan.launch(index, &launch));
+                let recording = plan.driver.record(&plan.stream, &mut queue)?;
+                plan.recordings.push((rows, recording));
+            }
+        }
+        Ok(plan)
+    }
+
+    fn launches(&self, size: StepSize) -> Launches<'_> {
+        let (program, workspace) = (&self.program, &self.workspace);
+        Launches { program, workspace, pages: self.limits.pages, size, work: &self.description.work }
+    }
+
+    /// The first launch of a step waits for the whole of its description, so that later ones may read it early.
+    fn launch(&self, index: usize, launch: &Launch) -> Result<()> {
+        // SAFETY: launches come from this plan's program and workspace, for a step that was checked against its limits.
+        unsafe { self.driver.launch(&self.stream, &self.functions[launch.kernel.0], launch, index > 0) }
+    }
+
+    /// Where a step's choices and its `out_of_range` go.
+    fn results(&self, mailbox: usize) -> (Address<args::Choice>, Address<u32>) {
+        let out_of_range = self.mailboxes[mailbox].memory.at(self.workspace.step_bytes);
+        (out_of_range.offset(CHUNK_BYTES), out_of_range)
+    }
+
+    fn send_description(&self, mailbox: usize) -> Result<()> {
+        let (memory, results, to) = (&self.mailboxes[mailbox].memory, self.results(mailbox), self.workspace.step());
+        // SAFETY: the mailbox has room for both, and the step that last used it has been awaited.
+        let bytes = unsafe {
+            host_pointer(results.1).write(0);
+            self.description.write(memory, self.workspace.step_bytes, to, results)
+        };
+        let (kernel, chunks) = (self.program.copy, bytes / CHUNK_BYTES);
+        let args = CopyArgs { to, from: memory.at(0), chunks: chunks as u64, only_read: 0 };
+        self.launch(0, &kernel.launch([chunks.div_ceil(kernel.threads()), 1], args))
+    }
+
+    fn send_rows(&self, step: &Step) -> Result<()> {
+        let buffer = &self.program.buffers[self.program.source];
+        let mut padded = Vec::new();
+        for row in step.spans.iter().flat_map(|span| span.input.values().chunks(buffer.width)) {
+            padded.extend_from_slice(row);
+            padded.resize(padded.len().next_multiple_of(buffer.stride()), f32::NAN);
+        }
+        let (to, from) = (self.workspace.buffer(self.program.source), padded.as_ptr().expose_provenance());
+        // SAFETY: the buffer holds as many rows as the limits allow, and `padded` is read before this returns.
+        unsafe { self.driver.copy(&self.stream, to, Address::new(from as u64), size_of_val(&padded[..])) }
+    }
+
+    /// Waits for the step, since the next would overwrite its rows.
+    fn fetch_rows(&self, size: StepSize) -> Result<Vec<f32>> {
+        let buffer = &self.program.buffers[self.program.result];
+        let (width, stride) = (buffer.width, buffer.stride());
+        let mut values = vec![0f32; size.outputs * stride];
+        let (to, from) = (values.as_mut_ptr().expose_provenance(), self.launches(size).values(self.program.result));
+        // SAFETY: both hold that many padded rows, and `values` is written before this returns.
+        unsafe { self.driver.copy(&self.stream, Address::new(to as u64), from.offset(0), size_of_val(&values[..])) }?;
+        if width < stride {
+            (1..size.outputs).for_each(|row| values.copy_within(row * stride..row * stride + width, row * width));
+            values.truncate(size.outputs * width);
+        }
+        Ok(values)
+    }
+
+    fn queue(&mut self, step: &Step, size: StepSize, replay: bool) -> Result<()> {
+        let decodes = replay && step.readback == Readback::Choices && [size.rows, size.outputs] == [step.spans.len(); 2];
+        let recording = self.recordings.iter().find(|(rows, _)| decodes && *rows >= size.rows);
+        let padded = recording.map_or(size, |&(rows, _)| StepSize { rows, outputs: rows });
+        self.description.fill(step, padded, &self.program, self.workspace.multiprocessors);
+
+        let mailbox = self.submitted % STEPS_IN_FLIGHT;
+        if self.limits.guarded {
+            self.workspace.poison(&*self.driver, &self.stream)?;
+        }
+        if self.program.signature.vocabulary.is_none() {
+            self.send_rows(step)?;
+        }
+        self.send_description(mailbox)?;
+        match recording {
+            // SAFETY: it was recorded from this plan's launches, for a step of the size that was just described.
+            Some((_, recording)) => unsafe { self.driver.replay(&self.stream, recording) }?,
+            None => self.launches(size).of_step(step.readback, &mut |index, launch| self.launch(index, &launch))?,
+        }
+        let (choices, values) = match step.readback {
+            Readback::Choices => (size.outputs, Vec::new()),
+            Readback::Values => (0, self.fetch_rows(size)?),
+        };
+        if self.limits.guarded {
+            self.workspace.check_guards(&*self.driver, &self.stream)?;
+        }
+        self.driver.mark(&self.stream, &self.mailboxes[mailbox].done)?;
+        self.pending.push_back(Pending { mailbox, choices, values });
+        (self.submitted, self.promised_choices) = (self.submitted + 1, choices);
+        Ok(())
+    }
+
+    fn check(&self, step: &Step, most_waiting: usize) -> Result<StepSize> {
+        if self.pending.len() > most_waiting {
+            return Err(Error::Step(format!("{} steps are waiting already", self.pending.len())));
+        }
+        self.program.signature.check(step, &self.limits, self.promised_choices)
+    }
+}
+
+fn host_pointer<T>(address: Address<T>) -> *mut T {
+    ptr::with_exposed_provenance_mut(address.raw() as usize)
+}
+
+impl Plan for GpuPlan {
+    fn submit(&mut self, step: &Step) -> Result<()> {
+        self.queue(step, self.check(step, STEPS_IN_FLIGHT - 1)?, true)
+    }
+
+    fn wait(&mut self) -> Result<StepOutput> {
+        let Pending { mailbox, choices, values } =
+            self.pending.pop_front().ok_or_else(|| Error::Step("none was submitted".into()))?;
+        self.driver.wait(&self.mailboxes[mailbox].done)?;
+        let (first, out_of_range) = self.results(mailbox);
+        // SAFETY: the step has ended, having written that many choices to the mailbox.
+        let (choices, out_of_range) =
+            unsafe { (std::slice::from_raw_parts(host_pointer(first), choices), host_pointer(out_of_range).read()) };
+        if out_of_range != 0 {
+            return Err(Error::CacheRange(self.limits.cache_type));
+        }
+        let choices = choices.iter().map(|&args::Choice { token, logprob }| Choice { token, logprob }).collect();
+        Ok(StepOutput { values, choices })
+    }
+
+    fn time(&mut self, step: &Step, repeats: usize) -> Result<Duration> {
+        let (size, repeats) = (self.check(step, 0)?, repeats.max(1));
+        self.queue(step, size, false)?;
+        self.wait()?;
+        let mut queue = || self.launches(size).of_ops(repeats, &mut |index, launch| self.launch(index, &launch));
+        let recording = self.driver.record(&self.stream, &mut queue)?;
+        // SAFETY: these are launches of the step that just ran, whose description is still on the device.
+        let time = self.driver.time(&self.stream, || unsafe { self.driver.replay(&self.stream, &recording) })?;
+        Ok(time.div_f64(repeats as f64))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn buckets_end_at_the_limit_and_keep_sixteen_rows_apart_from_more() {
+        assert_eq!(buckets(1).collect::<Vec<_>>(), [1]);
+        assert_eq!(buckets(20).collect::<Vec<_>>(), [1, 2, 4, 8, 16, 20]);
+        assert_eq!(buckets(256).collect::<Vec<_>>(), [1, 2, 4, 8, 16, 32, 64, 96, 128, 160, 224, 256]);
+    }
+}

@@ -1,0 +1,200 @@
+//! All of a plan's device memory, sized before any of it is allocated.
+
+use castiron_graph::{
+    Error, Limits, PAGE_POSITIONS, Result, Rows,
+    memory::{self, Lifetime},
+};
+
+use crate::{
+    AttentionWork, Context, DeviceMemory, Driver, Handle, Program, SPAN_COLUMNS, SpanInfo, Stream,
+    args::{Address, Candidate, RowScale},
+    program::{ALIGNMENT, Buffer, Cargo, Task},
+    step_info,
+};
+
+/// Launches whose signals are kept apart. No more than two run at once.
+const SIGNAL_SETS: usize = 4;
+/// The most blocks that share one row's choice of token.
+pub(crate) const CHOICE_SHARES: usize = 128;
+/// Read as f16 or as f32, it is NaN.
+const POISON: u8 = 0xff;
+
+/// Device memory and its size.
+pub(crate) struct Region {
+    pub(crate) memory: Handle<DeviceMemory>,
+    bytes: usize,
+}
+
+/// Offsets in the region that lasts from step to step.
+struct Lasting {
+    counters: usize,
+    signals: usize,
+    chosen: usize,
+    step: usize,
+}
+
+pub(crate) struct Workspace {
+    pub(crate) matrices: Region,
+    pub(crate) cache: Region,
+    /// The constants first.
+    pub(crate) lasting: Region,
+    /// The buffers, then the scratch memory.
+    pub(crate) working: Region,
+    /// The most that the description of a step takes.
+    pub(crate) step_bytes: usize,
+    pub(crate) multiprocessors: usize,
+    offsets: Lasting,
+    /// The offset and size of each buffer, and last of the scratch memory.
+    buffers: Vec<(usize, usize)>,
+}
+
+impl Workspace {
+    pub(crate) fn new(
+        driver: &dyn Driver,
+        stream: &Handle<Stream>,
+        program: &Program,
+        cargo: &Cargo,
+        limits: &Limits,
+    ) -> Result<Self> {
+        let multiprocessors = driver.multiprocessors();
+        let decoding = limits.sequences.min(limits.rows);
+        let splits = decoding * most_splits(program, limits, multiprocessors);
+        let (buffers, working_bytes) = place_buffers(program, limits, scratch_bytes(program, limits, splits, multiprocessors));
+
+        let heads = program.attentions.iter().map(|(shape, _)| shape.heads).max().unwrap_or(0);
+        let counters = (limits.rows * heads).max(limits.outputs).max(multiprocessors * Context::COUNTERS);
+        let step_bytes = step_info::most_bytes(program, limits, splits);
+        let mut lasting_bytes = cargo.constants.bytes.len();
+        let mut append = |bytes: usize| {
+            lasting_bytes += bytes.next_multiple_of(ALIGNMENT);
+            lasting_bytes - bytes.next_multiple_of(ALIGNMENT)
+        };
+        let offsets = Lasting {
+            counters: append(counters * size_of::<u32>()),
+            signals: append(SIGNAL_SETS * multiprocessors * size_of::<u32>()),
+            chosen: append(limits.outputs * size_of::<u32>()),
+            step: append(step_bytes),
+        };
+
+        let cache_bytes = program.page_bytes.saturating_mul(limits.pages);
+        let needed = cache_bytes.saturating_add(cargo.matrix_bytes + lasting_bytes + working_bytes) as u64;
+        let free = driver.memory()?.free;
+        if needed > free {
+            return Err(Error::OutOfMemory { needed, free });
+        }
+        let zeros = |bytes: usize| {
+            let region = Region { memory: driver.allocate(bytes.max(1))?, bytes };
+            driver.fill(stream, &region.memory, bytes, 0).map(|()| region)
+        };
+        Ok(Self {
+            matrices: zeros(cargo.matrix_bytes)?,
+            cache: zeros(cache_bytes)?,
+            lasting: zeros(lasting_bytes)?,
+            working: zeros(working_bytes)?,
+            step_bytes,
+            multiprocessors,
+            offsets,
+            buffers,
+        })
+    }
+
+    pub(crate) fn buffer<T>(&self, index: usize) -> Address<T> {
+        self.working.memory.at(self.buffers[index].0)
+    }
+
+    /// The tokens that the last step chose.
+    pub(crate) fn chosen(&self) -> Address<u32> {
+        self.lasting.memory.at(self.offsets.chosen)
+    }
+
+    /// The description of the step that is running.
+    pub(crate) fn step(&self) -> Address<u8> {
+        self.lasting.memory.at(self.offsets.step)
+    }
+
+    /// For the launch with this index in its step.
+    pub(crate) fn context(&self, launch: usize) -> Context {
+        let signals = |launch: usize| {
+            self.lasting.memory.at(self.offsets.signals + launch % SIGNAL_SETS * self.multiprocessors * size_of::<u32>())
+        };
+        Context {
+            multiprocessors: self.multiprocessors,
+            scratch: self.buffer(self.buffers.len() - 1),
+            counters: self.lasting.memory.at(self.offsets.counters),
+            signals: signals(launch + 1),
+            previous_signals: signals(launch),
+        }
+    }
+
+    /// Fills the working memory with NaN.
+    pub(crate) fn poison(&self, driver: &dyn Driver, stream: &Handle<Stream>) -> Result<()> {
+        driver.fill(stream, &self.working.memory, self.working.bytes, POISON)
+    }
+
+    /// Fails if a step of a guarded plan wrote behind a buffer.
+    pub(crate) fn check_guards(&self, driver: &dyn Driver, stream: &Handle<Stream>) -> Result<()> {
+        for (index, (offset, bytes)) in self.buffers.iter().enumerate() {
+            let mut guard = [0; ALIGNMENT];
+            let to = Address::new(guard.as_mut_ptr().expose_provenance() as u64);
+            // SAFETY: a guarded plan has this many bytes behind each buffer, and the copy ends before it returns.
+            unsafe { driver.copy(stream, to, self.working.memory.at(offset + bytes), guard.len()) }?;
+            if guard != [POISON; ALIGNMENT] {
+                return Err(Error::Device(format!("a kernel wrote past the end of buffer {index}")));
+            }
+        }
+        Ok(())
+    }
+}
+
+impl Buffer {
+    /// The distance between rows, in elements.
+    pub(crate) fn stride(&self) -> usize {
+        self.width.next_multiple_of(SPAN_COLUMNS)
+    }
+
+    /// The size of an operand's elements, behind which its scales lie.
+    pub(crate) fn operand_bytes(&self, rows: usize) -> usize {
+        rows * self.stride() * size_of::<u16>()
+    }
+
+    fn bytes(&self, limits: &Limits) -> usize {
+        let rows = if self.rows == Rows::All { limits.rows } else { limits.outputs.min(limits.rows) };
+        if self.is_operand {
+            self.operand_bytes(rows) + rows * size_of::<RowScale>()
+        } else {
+            rows * self.stride() * size_of::<f32>()
+        }
+    }
+}
+
+/// The most splits of one row. Longer sequences never have fewer.
+fn most_splits(program: &Program, limits: &Limits, multiprocessors: usize) -> usize {
+    let position = limits.context.next_multiple_of(PAGE_POSITIONS) - 1;
+    let splits = program.attentions.iter().map(|(_, kernels)| {
+        let mut work = AttentionWork::default();
+        kernels.divide(SpanInfo { row: 0, rows: 1, position, first_page: 0 }, multiprocessors, &mut work);
+        work.splits.len()
+    });
+    splits.max().unwrap_or(0)
+}
+
+fn scratch_bytes(program: &Program, limits: &Limits, splits: usize, multiprocessors: usize) -> usize {
+    let of_tasks = program.tasks.iter().map(|task| match task {
+        Task::Matmul { kernels, .. } => kernels.scratch_bytes(multiprocessors),
+        Task::Attention { shape, .. } => splits * program.attentions[*shape].1.split_bytes(),
+        _ => 0,
+    });
+    of_tasks.fold(limits.outputs * CHOICE_SHARES * size_of::<Candidate>(), usize::max)
+}
+
+fn place_buffers(program: &Program, limits: &Limits, scratch_bytes: usize) -> (Vec<(usize, usize)>, usize) {
+    let always = |bytes| Lifetime { bytes, first: 0, last: program.tasks.len() };
+    let lifetime = |buffer: &Buffer| Lifetime { bytes: buffer.bytes(limits), first: buffer.first_task, last: buffer.last_task };
+    let mut lifetimes: Vec<_> = program.buffers.iter().map(lifetime).chain([always(scratch_bytes)]).collect();
+    let sizes: Vec<_> = lifetimes.iter().map(|lifetime| lifetime.bytes).collect();
+    if limits.guarded {
+        lifetimes = sizes.iter().map(|bytes| always(bytes + ALIGNMENT)).collect();
+    }
+    let arena = memory::plan(&lifetimes, ALIGNMENT);
+    (arena.offsets.into_iter().zip(sizes).collect(), arena.bytes)
+}
