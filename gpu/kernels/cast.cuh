@@ -11,7 +11,10 @@ namespace cast_detail {
 HOST_DEVICE u32 round_off(u32 bits, int count) { return (bits + (1u << (count - 1)) - 1 + (bits >> count & 1)) >> count; }
 
 HOST_DEVICE f32 widen(f32 value) { return value; }
-HOST_DEVICE f32 widen(bf16 value) { return bit_cast<f32>(u32(value.bits) << 16); }
+
+HOST_DEVICE f32 widen(bf16 value) {
+  return bit_cast<f32>(u32(value.bits) << 16 | ((value.bits & 0x7fff) > 0x7f80 ? 0x400000 : 0));
+}
 
 HOST_DEVICE f32 widen(f16 value) {
 #ifdef __CUDA_ARCH__

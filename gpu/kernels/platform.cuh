@@ -66,6 +66,16 @@ DEVICE u32 pick_bytes_or_zero(u32 low, u32 high, u32 selector) {
   return picked;
 }
 
+// A constant for the first operand of many `pick_bytes`. NVIDIA's assembler would make a plain one anew before each.
+DEVICE u32 in_register(u32 constant) {
+#ifdef __CUDA_ARCH__
+  u32 lower_lanes;
+  asm("mov.u32 %0, %%lanemask_lt;" : "=r"(lower_lanes));
+  constant += lower_lanes >> 31;
+#endif
+  return constant;
+}
+
 // The word that starts `distance` bits into `low` and goes on into `high`. The distance is below 32.
 DEVICE u32 funnel_shift(u32 low, u32 high, int distance) {
 #ifdef __CUDA_ARCH__
@@ -110,6 +120,22 @@ DEVICE f32x2 fast_cosine_and_sine(f32 radians) { return {__cosf(radians), __sinf
 
 // A product that the compiler may not merge with a later sum, so that it has the same bits in every kernel.
 DEVICE f32 rounded_product(f32 a, f32 b) { return __fmul_rn(a, b); }
+
+// Accesses to device memory that take no branch, so that the compiler keeps many in one stretch of code.
+DEVICE f32x2 load_if(bool wanted, const f32x2* from) {
+  f32x2 value{};
+  asm volatile("{.reg .pred p; setp.ne.b32 p, %3, 0; @p ld.global.v2.f32 {%0, %1}, [%2];}"
+               : "+f"(value.x), "+f"(value.y) : "l"(from), "r"(int(wanted)));
+  return value;
+}
+
+DEVICE void store_if(bool wanted, f32x2* to, f32x2 value) {
+  asm volatile("{.reg .pred p; setp.ne.b32 p, %3, 0; @p st.global.v2.f32 [%2], {%0, %1};}" ::"f"(value.x), "f"(value.y), "l"(to), "r"(int(wanted)));
+}
+
+DEVICE void store_if(bool wanted, f16* to, f16 value) {
+  asm volatile("{.reg .pred p; setp.ne.b32 p, %2, 0; @p st.global.b16 [%1], %0;}" ::"h"(value.bits), "l"(to), "r"(int(wanted)));
+}
 
 // A kernel may start while the one before it runs. Until this returns it must write nothing, and read only what was
 // final before that one began. The next kernel may start from here on.

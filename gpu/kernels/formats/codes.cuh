@@ -5,11 +5,14 @@
 // The 32 unsigned codes of a run in BITS words: even weights in the low halves, odd weights in the high halves.
 // Each half holds as many whole codes as fit, and the bits left over join to make the last few.
 //
-// A masked code, read as an f16, is the subnormal code * 2^-24. So a mask and one FMA finish two weights.
+// A masked code, read as an f16, is the code times a tiny power of two. So a mask and one FMA finish two weights.
 template <int BITS>
 struct Codes {
-  // Short codes are rotated up by a few bits, at no cost, which keeps a row's small weights clear of underflow.
-  static constexpr int RAISE = BITS == 2 || BITS == 4 ? 3 : 0;
+  static constexpr int WHOLE = 16 / BITS, SPARE = 16 % BITS;
+  // Codes that one shift serves: an f16 is proportional to its low 11 bits.
+  static constexpr int WINDOW = smaller(11 / BITS, divide_up(WHOLE, 2));
+  // Words are stored rotated, to put codes at the top of those bits and so keep small weights clear of underflow.
+  static constexpr int RAISE = 11 - WINDOW * BITS;
   static constexpr f32 UNIT = 0x1p-24f * (1 << RAISE);
 
   // Packs code(0) to code(31).
@@ -19,10 +22,11 @@ struct Codes {
     for (int pair = 0; pair < 16; pair++) {
       const u32 both = u32(code(2 * pair)) | u32(code(2 * pair + 1)) << 16;
       if (pair < WHOLE * BITS) {
-        words[pair / WHOLE] |= rotate_right(both << pair % WHOLE * BITS, -RAISE);
+        words[pair / WHOLE] |= rotate_right(both, -(pair % WHOLE * BITS + RAISE));
       } else {
 #pragma unroll
-        for (int word = 0; word < BITS; word++) words[word] |= (both & piece(pair, word)) << distance(pair, word);
+        for (int word = 0; word < BITS; word++)
+          words[word] |= rotate_right(both & piece(pair, word), -(distance(pair, word) + RAISE));
       }
     }
   }
@@ -39,7 +43,8 @@ struct Codes {
         codes = rotate_right(words[pair / WHOLE], pair % WHOLE * BITS - lift) & MASK << (RAISE + lift);
       } else {
 #pragma unroll
-        for (int word = 0; word < BITS; word++) codes |= words[word] >> distance(pair, word) & piece(pair, word);
+        for (int word = 0; word < BITS; word++)
+          codes |= rotate_right(words[word], distance(pair, word)) & piece(pair, word) << RAISE;
       }
       pairs[i] = multiply_add({codes}, lift ? scale * f16x2{(15u - lift) * 0x04000400} : scale, offset);
     }
@@ -52,12 +57,7 @@ struct Codes {
   }
 
  private:
-  static constexpr int WHOLE = 16 / BITS, SPARE = 16 % BITS;
   static constexpr u32 MASK = ((1u << BITS) - 1) * 0x10001;
-  // Codes that one shift serves: an f16 is proportional to its low 11 bits.
-  static constexpr int WINDOW = smaller(11 / BITS, divide_up(WHOLE, 2));
-
-  static DEVICE u32 rotate_right(u32 word, int distance) { return funnel_shift(word, word, distance & 31); }
 
   // Which bit of a left-over code lies in the lowest spare bit of a word. It may be outside the code.
   static DEVICE int lowest(int pair, int word) { return word * SPARE - (pair - WHOLE * BITS) * BITS; }

@@ -1,9 +1,9 @@
 // What a weight format provides, and the parts that formats share.
 //
 // A *run* is 32 neighbouring weights of one row, and an *octet* a quarter of a run. Every 128 * RUNS columns of a row
-// make four *slots*: the one at place p holds run p, and run 4 + p if RUNS is 2. It has OWN bytes, and sees SHARED bytes
-// that are common to SHARERS neighbours. A format knows nothing of lanes: tile.cuh decides who gets which slot. It is a
-// struct with
+// make four *slots*: the one at place p holds run p, and run 4 + p if RUNS is 2. It has OWN bytes, and sees SHARED
+// bytes that are common to SHARERS neighbours. A format knows nothing of lanes: tile.cuh decides who gets which slot.
+// It is a struct with
 //
 //   RUNS, OWN, SHARED, SHARERS   1 or 2; any size; 0, 2 or 4; 4 or 2
 //   UNIT                decoded weights are the file's, times the row's gain, times UNIT
@@ -69,7 +69,9 @@ struct WordsAndSixBits : Format<2, 4 * WORDS + 1, 4> {
   }
 
   // The six bits of each run, under bits of no meaning.
-  static DEVICE u32 twelve_bits(const Slot& slot) { return slot.own[WORDS] | (slot.shared >> (8 + 4 * slot.place) & ~0xffu); }
+  static DEVICE u32 twelve_bits(const Slot& slot) {
+    return slot.own[WORDS] | (slot.shared >> (8 + 4 * slot.place) & ~0xffu);
+  }
 };
 
 DEVICE u32 f16_bits(f32 value) { return ggml_cuda_cast<f16>(value).bits; }
@@ -93,6 +95,8 @@ template <int BIAS = 0>
 DEVICE f16x2 integer_pair(u32 fields) {
   return f16x2{fields | constant_pair<1024>().bits} - constant_pair<1024 + BIAS>();
 }
+
+DEVICE u32 rotate_right(u32 word, int distance) { return funnel_shift(word, word, distance & 31); }
 
 // Two fields of a word, as the halves of another.
 template <int BITS>

@@ -1,17 +1,17 @@
 // What the IQ1, IQ2 and IQ3 formats share: a grid of points in shared memory, and fields that straddle words.
 #pragma once
-#include "codebook.cuh"
+#include "codebooks.cuh"
 #include "formats/format.cuh"
 
 // A word for each of Book's points, which Entry::from(packed) makes. Lanes ask for scattered entries, so longer ones
 // would lose more to bank conflicts than they save in arithmetic.
 template <class Book, class Entry>
 struct GridTable {
-  static constexpr int BYTES = 4 * Book::POINTS, INDEX_BITS = Book::INDEX_BITS;
+  static constexpr int INDEX_BITS = Book::INDEX_BITS, POINTS = 1 << INDEX_BITS, BYTES = 4 * POINTS;
 
   static DEVICE void load(int thread, int threads) {
 #pragma unroll 4
-    for (int i = thread; i < Book::POINTS; i += threads) entries()[i] = Entry::from(Book::packed(i));
+    for (int i = thread; i < POINTS; i += threads) entries()[i] = Entry::from(Book::packed(i));
   }
 
   // Adds an index to zeroed words, from bit `at` on.
@@ -24,13 +24,14 @@ struct GridTable {
   static DEVICE u32 look_up(const u32* words, int at) {
     const u32 low = words[at / 32];
     const int start = at % 32;
-    const u32 moved = start < 2 ? low << (2 - start) : funnel_shift(low, start + INDEX_BITS > 32 ? words[at / 32 + 1] : 0, start - 2);
+    const u32 moved =
+        start < 2 ? low << (2 - start) : funnel_shift(low, start + INDEX_BITS > 32 ? words[at / 32 + 1] : 0, start - 2);
     return *reinterpret_cast<const u32*>(reinterpret_cast<const u8*>(entries()) + (moved & (BYTES - 4)));
   }
 
  private:
   static DEVICE u32* entries() {
-    BLOCK_SHARED u32 table[Book::POINTS];
+    BLOCK_SHARED u32 table[POINTS];
     return table;
   }
 };
@@ -46,7 +47,8 @@ struct Selector {
   // The three bytes 128 + factor * level + addend, for a selector to pick from.
   template <class Book, int FACTOR, int ADDEND = 0>
   static DEVICE u32 levels() {
-    constexpr u32 BYTES = (128 + ADDEND) * 0x010101 + FACTOR * (Book::level(0) + Book::level(1) * 0x100 + Book::level(2) * 0x10000);
+    constexpr u32 BYTES =
+        (128 + ADDEND) * 0x010101 + FACTOR * (Book::level(0) + Book::level(1) * 0x100 + Book::level(2) * 0x10000);
     return BYTES;
   }
 

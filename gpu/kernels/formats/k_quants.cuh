@@ -36,7 +36,8 @@ struct Q2_K : WithMinimum<2, 4, 80, 20> {
   }
 
   static DEVICE void decode(const Slot& slot, int index, int octet, f16x2 (&pairs)[4]) {
-    decode_under(slot.own[4] >> 4 * (index * 2 + octet / 2) & 0x000f000f, slot.shared, slot.own + index * 2, octet, pairs);
+    decode_under(slot.own[4] >> 4 * (index * 2 + octet / 2) & 0x000f000f, slot.shared, slot.own + index * 2, octet,
+                 pairs);
   }
 };
 
@@ -89,7 +90,8 @@ struct Q3_K : Format<2, 27, 2> {
   }
 
   static DEVICE void decode(const Slot& slot, int index, int octet, f16x2 (&pairs)[4]) {
-    const f16x2 scales = integer_pair<32>(field_pair<6>(slot.own[6], 12 * index, 12 * index + 6)) * both_first({slot.shared});
+    const f16x2 scales =
+        integer_pair<32>(field_pair<6>(slot.own[6], 12 * index, 12 * index + 6)) * both_first({slot.shared});
     Codes<3>::decode_centred<4>(slot.own + index * 3, octet, both(scales, octet / 2), pairs);
   }
 };

@@ -1,6 +1,6 @@
 // IQ4_NL and IQ4_XS: each weight is a scale times one of 16 uneven levels.
 #pragma once
-#include "codebook.cuh"
+#include "codebooks.cuh"
 #include "formats/format.cuh"
 
 // A run as a word for each octet and a nibble for each weight, in order.
@@ -36,7 +36,7 @@ struct Levels {
   static DEVICE u32 look_up(u32 evens, u32 nibbles) {
     constexpr u32 LOW = table(0), HIGH = table(8), LOW_STEPS = table(1) - LOW, HIGH_STEPS = table(9) - HIGH;
     static_assert(((LOW_STEPS | HIGH_STEPS) & 0x80808080) == 0);
-    return pick_bytes(LOW, HIGH, evens) + pick_bytes_or_zero(LOW_STEPS, HIGH_STEPS, nibbles);
+    return pick_bytes(in_register(LOW), HIGH, evens) + pick_bytes_or_zero(in_register(LOW_STEPS), HIGH_STEPS, nibbles);
   }
 };
 
@@ -64,7 +64,8 @@ struct IQ4_XS : WordsAndSixBits<8> {
 
   static DEVICE void pack(Run run, int index, f32 gain, Slot& slot) {
     Levels::pack(run, 8 + run.index * 16, slot.own + index * 4);
-    pack_scales(run, run.read_f16(0) * gain, slot, [&](int i) { return run.read_field<4>(4, i) | run.read_field<2>(2, i) << 4; });
+    pack_scales(run, run.read_f16(0) * gain, slot,
+                [&](int i) { return run.read_field<4>(4, i) | run.read_field<2>(2, i) << 4; });
   }
 
   static DEVICE void decode(const Slot& slot, int index, int octet, f16x2 (&pairs)[4]) {

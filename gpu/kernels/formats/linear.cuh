@@ -19,7 +19,8 @@ struct Centred : Format<1, 4 * BITS + 2, 0> {
   static DEVICE f32 peak(Run run) { return magnitude(run.read_f16(0)); }
 
   static DEVICE void pack(Run run, int, f32 gain, Slot& slot) {
-    Codes<BITS>::pack(slot.own, [&](int i) { return BITS == 8 ? run.block[2 + i] ^ 0x80u : nibble_code<BITS>(run, 2, i); });
+    Codes<BITS>::pack(slot.own,
+                      [&](int i) { return BITS == 8 ? run.block[2 + i] ^ 0x80u : nibble_code<BITS>(run, 2, i); });
     slot.own[BITS] = f16_bits(run.read_f16(0) * gain);
   }
 
@@ -83,12 +84,14 @@ struct Q1_0 : Format<1, 4, 2> {
   static DEVICE f32 peak(Run run) { return magnitude(run.read_f16(0)); }
 
   static DEVICE void pack(Run run, int, f32 gain, Slot& slot) {
-    for (int i = 0; i < RUN_COLUMNS; i++) slot.own[0] |= (run.read_field<1>(2, run.column(i)) ^ 1) << (i % 2 * 16 + 15 - i / 2);
+    for (int i = 0; i < RUN_COLUMNS; i++)
+      slot.own[0] |= (run.read_field<1>(2, run.column(i)) ^ 1) << (i % 2 * 16 + 15 - i / 2);
     slot.shared = f16_bits(run.read_f16(0) * gain);
   }
 
   static DEVICE void decode(const Slot& slot, int, int octet, f16x2 (&pairs)[4]) {
 #pragma unroll
-    for (int i = 0; i < 4; i++) pairs[i] = {both_first({slot.shared}).bits ^ (slot.own[0] << (octet * 4 + i) & 0x80008000)};
+    for (int i = 0; i < 4; i++)
+      pairs[i] = {both_first({slot.shared}).bits ^ (slot.own[0] << (octet * 4 + i) & 0x80008000)};
   }
 };

@@ -11,8 +11,9 @@ struct WholeOctets {
   static DEVICE int sign_nibble(int i) { return i; }
 
   static DEVICE void decode(const u32 (&entries)[1], u32 signs, int octet, f16x2 scale, f16x2 (&pairs)[4]) {
-    const u32 negatives = (octet < 3 ? signs << (2 - octet) : signs >> 1) & 0x44444444;
-    Selector::decode(entries[0] | negatives, Selector::levels<Book, FACTOR>(), Selector::levels<Book, -FACTOR>(), scale, pairs);
+    const u32 negatives = rotate_right(signs, octet - 2) & 0x44444444;
+    Selector::decode(entries[0] | negatives, in_register(Selector::levels<Book, FACTOR>()),
+                     Selector::levels<Book, -FACTOR>(), scale, pairs);
   }
 };
 
@@ -74,7 +75,8 @@ struct SignedGrid : Format<2, (File::BLOCK_BYTES - 2) / 4, 2> {
 #pragma unroll
     for (int i = 0; i < POINTS; i++) Table::put_index(slot.own, index_at(index, i), File::index(run, i));
 #pragma unroll
-    for (int i = 0; i < File::SCALES; i++) slot.own[scale_at(index, i) / 32] |= File::scale(run, i) << scale_at(index, i) % 32;
+    for (int i = 0; i < File::SCALES; i++)
+      slot.own[scale_at(index, i) / 32] |= File::scale(run, i) << scale_at(index, i) % 32;
     slot.shared = f16_bits(run.read_f16(0) * gain);
   }
 
@@ -82,7 +84,8 @@ struct SignedGrid : Format<2, (File::BLOCK_BYTES - 2) / 4, 2> {
     const u32 stored = slot.own[index], signs = File::EVEN_SIGNS ? (stored & 0x0fffffff) ^ stored << 4 : stored;
     u32 entries[Octets::POINTS];
 #pragma unroll
-    for (int i = 0; i < Octets::POINTS; i++) entries[i] = Table::look_up(slot.own, index_at(index, octet * Octets::POINTS + i));
+    for (int i = 0; i < Octets::POINTS; i++)
+      entries[i] = Table::look_up(slot.own, index_at(index, octet * Octets::POINTS + i));
     // The two runs' scales are made together.
     const auto field = [&](int index) {
       const int at = scale_at(index, octet * File::SCALES / 4);
@@ -132,7 +135,9 @@ struct Iq2SFile {
   using Octets = WholeOctets<codebook::IQ2_S>;
   static constexpr int BLOCK_BYTES = 82, DIVISOR = 8, SCALES = 2;
   static constexpr bool EVEN_SIGNS = false;
-  static DEVICE u32 index(Run run, int i) { return run.block[2 + run.index * 4 + i] | run.read_field<2>(66 + run.index, i) << 8; }
+  static DEVICE u32 index(Run run, int i) {
+    return run.block[2 + run.index * 4 + i] | run.read_field<2>(66 + run.index, i) << 8;
+  }
   static DEVICE u32 signs(Run run, int octet) { return run.block[34 + run.index * 4 + octet]; }
   static DEVICE u32 scale(Run run, int which) { return run.read_field<4>(74 + run.index, which); }
 };
@@ -147,7 +152,9 @@ struct Iq3SFile {
   using Octets = HalfOctets<codebook::IQ3_S>;
   static constexpr int BLOCK_BYTES = 110, DIVISOR = 1, SCALES = 1;
   static constexpr bool EVEN_SIGNS = false;
-  static DEVICE u32 index(Run run, int i) { return run.block[2 + run.index * 8 + i] | run.read_field<1>(66 + run.index, i) << 8; }
+  static DEVICE u32 index(Run run, int i) {
+    return run.block[2 + run.index * 8 + i] | run.read_field<1>(66 + run.index, i) << 8;
+  }
   static DEVICE u32 signs(Run run, int octet) { return run.block[74 + run.index * 4 + octet]; }
   static DEVICE u32 scale(Run run, int) { return run.read_field<4>(106, run.index); }
 };

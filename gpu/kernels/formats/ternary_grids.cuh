@@ -1,4 +1,5 @@
-// IQ1_S and IQ1_M: weight = d * (2 * scale + 1) * (coordinate + 1/8 or - 1/8), with an octet one point of a ternary grid.
+// IQ1_S and IQ1_M: weight = d * (2 * scale + 1) * (coordinate + 1/8 or - 1/8), with an octet one point of a ternary
+// grid.
 //
 // A slot starts with the 11-bit indices of two runs, which leave the top byte of its third word free.
 #pragma once
@@ -32,7 +33,8 @@ struct IQ1_S : TernaryGrid<Format<2, 12, 2>> {
   static DEVICE void pack(Run run, int index, f32 gain, Slot& slot) {
     const u32 fields = run.read_u16(34 + run.index * 2);
 #pragma unroll
-    for (int octet = 0; octet < 4; octet++) pack_point(slot, index, octet, run.block[2 + run.index * 4 + octet], fields >> 3 * octet);
+    for (int octet = 0; octet < 4; octet++)
+      pack_point(slot, index, octet, run.block[2 + run.index * 4 + octet], fields >> 3 * octet);
     slot.own[2] |= fields >> 12 << (24 + 4 * index);
     slot.shared = f16_bits(run.read_f16(0) * gain);
   }

@@ -27,7 +27,8 @@ struct TQ1_0 : Format<2, 13, 2> {
     for (int i = 0; i < 4; i++) {
       const int pair = octet * 4 + i, at = index * 3 + pair / 5;
       // The second weight of the last pair is the first digit of three times its nibble.
-      const u32 fractions = pair < 15 ? byte_pair(slot.own[at / 2], at % 2) : (slot.own[3] >> 4 * index & 15) * 0x300010 & BYTES;
+      const u32 fractions =
+          pair < 15 ? byte_pair(slot.own[at / 2], at % 2) : (slot.own[3] >> 4 * index & 15) * 0x300010 & BYTES;
       pairs[i] = multiply_add({digits(fractions, pair % 5)}, scale, offset);
     }
   }
@@ -38,7 +39,7 @@ struct TQ1_0 : Format<2, 13, 2> {
   // A digit of the fraction in each half, times 256.
   static DEVICE u32 digits(u32 fractions, int place) {
 #pragma unroll
-    for (int i = 0; i < place; i++) fractions = fractions * 3 & BYTES;
+    for (int i = 0; i < 4; i++) fractions = i < place ? fractions * 3 & BYTES : fractions;
     return fractions * 3 & ~BYTES;
   }
 
