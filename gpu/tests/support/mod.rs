@@ -34,7 +34,7 @@ impl HostProgram {
         let output = match command.arg(root.join(format!("tests/{name}.cpp"))).arg("-o").arg(&built).output() {
             Err(error) if error.kind() == ErrorKind::NotFound => {
                 // Not `eprintln`, which the test harness hides.
-                writeln!(io::stderr(), "skipped: the host tests in {name}.rs need `c++`").unwrap();
+                let _ = writeln!(io::stderr(), "skipped: the host tests in {name}.rs need `c++`");
                 return None;
             }
             result => result.unwrap(),
