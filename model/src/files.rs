@@ -3,7 +3,6 @@
 use std::{fmt::Display, fs, path::Path};
 
 use castiron_graph::Bytes;
-use memmap2::Mmap;
 use serde::de::DeserializeOwned;
 
 use crate::{Error, Result};
@@ -23,8 +22,8 @@ const IMPOSTORS: &[(&str, &str)] = &[
 
 pub(crate) fn map(path: &Path) -> Result<Bytes> {
     // SAFETY: the mapping is only read, and `ModelFile::open` requires that the file does not change meanwhile.
-    let mapping = fs::File::open(path).and_then(|file| unsafe { Mmap::map(&file) });
-    mapping.map(Bytes::new).map_err(|cause| Error::Io { path: path.into(), cause })
+    let mapping = fs::File::open(path).and_then(|file| unsafe { Bytes::map(&file) });
+    mapping.map_err(|cause| Error::Io { path: path.into(), cause })
 }
 
 pub(crate) fn read_text(path: &Path) -> Result<String> {
