@@ -1,8 +1,25 @@
 //! The NVIDIA backend: the driver, NVRTC, and the kernels that only NVIDIA can run.
 
+mod args;
+mod attention;
+mod devices;
+mod driver;
+mod kernels;
+mod nvrtc;
+mod stream;
+mod target;
+mod tiled;
+
 use std::{path::PathBuf, sync::Arc};
 
-use castiron_graph::{Backend, CacheType, Error, Graph, Result};
+use castiron_gpu::{GpuBackend, KernelCache, KernelSet, Program, Sources};
+use castiron_graph::{CacheType, Error, Graph, Result};
+pub use devices::{Device, devices, driver_version};
+use include_dir::{Dir, include_dir};
+
+use crate::{driver::CudaDriver, nvrtc::NvrtcCompiler, target::Target};
+
+static KERNEL_FILES: Dir = include_dir!("$CARGO_MANIFEST_DIR/kernels");
 
 /// Where kernels come from, and which of them may be used.
 #[derive(Clone, Debug, Default)]
@@ -17,40 +34,43 @@ pub struct Options {
     pub tier: Option<String>,
 }
 
-/// An NVIDIA GPU.
-#[derive(Clone, Debug)]
-pub struct Device {
-    /// Such as `NVIDIA H100 80GB HBM3`.
-    pub name: String,
-    /// Such as `sm_90a`.
-    pub architecture: String,
-    /// Bytes installed.
-    pub memory: u64,
-    /// Why it cannot be used, and what to do.
-    pub problem: Option<String>,
-}
-
-/// The newest CUDA version that the driver supports, as `(major, minor)`. `None` if there is no driver.
-pub fn driver_version() -> Option<(u32, u32)> {
-    None
-}
-
-/// The GPUs in the driver's order. Empty if there is no driver, and an error if the driver cannot be used.
-pub fn devices() -> Result<Vec<Device>> {
-    Ok(Vec::new())
-}
-
 /// The first of `options.nvrtc` that loads and suits the driver, with its version.
-pub fn find_nvrtc(_options: &Options) -> Result<(PathBuf, (u32, u32))> {
-    Err(Error::Device("no NVRTC".into()))
+pub fn find_nvrtc(options: &Options) -> Result<(PathBuf, (u32, u32))> {
+    nvrtc::Nvrtc::first_of(&options.nvrtc, driver_version(), None).map(|nvrtc| (nvrtc.path, nvrtc.version))
 }
 
 /// Opens the GPU at `index` of [`devices`].
-pub fn open(_index: usize, _options: &Options) -> Result<Arc<dyn Backend>> {
-    Err(Error::Device("no NVIDIA driver".into()))
+pub fn open(index: usize, options: &Options) -> Result<GpuBackend> {
+    let device =
+        devices()?.into_iter().nth(index).ok_or_else(|| Error::Device(format!("there is no GPU cuda:{index}")))?;
+    if let Some(problem) = device.problem {
+        return Err(Error::Device(format!("{}: {problem}", device.name)));
+    }
+    let target = Target::new(&device.architecture, options.tier.as_deref())?;
+    let driver = Arc::new(CudaDriver::open(index, device.name, target.starts_early())?);
+    Ok(GpuBackend { driver, cache: kernel_cache(target, options, driver_version()), kernels: Box::new(target) })
 }
 
 /// Compiles the graphs' kernels for an architecture into `options.cache`, with no GPU. Gives their number.
-pub fn compile(_target: &str, _graphs: &[(Graph, CacheType)], _options: &Options) -> Result<usize> {
-    Err(Error::Device("no NVRTC".into()))
+pub fn compile(target: &str, graphs: &[(Graph, CacheType)], options: &Options) -> Result<usize> {
+    let target = Target::new(target, options.tier.as_deref())?;
+    let mut set = KernelSet::default();
+    for (graph, cache_type) in graphs {
+        for kernel in Program::kernels_of(graph, *cache_type, &target)? {
+            set.add(kernel);
+        }
+    }
+    set.add(castiron_gpu::Kernels::matrix_rate(&target).kernel);
+    kernel_cache(target, options, None).store(set.kernels())?;
+    Ok(set.kernels().len())
+}
+
+fn kernel_cache(target: Target, options: &Options, driver: Option<(u32, u32)>) -> KernelCache {
+    let compiler = NvrtcCompiler::new(target, options.nvrtc.clone(), driver);
+    let declarations = format!("constexpr int RING_SLOTS = {};\n{}", args::RING_SLOTS, args::declarations());
+    KernelCache::new(Box::new(compiler), Sources::new(&KERNEL_FILES, &declarations), options.cache.clone())
+}
+
+pub(crate) fn tune(name: &str, default: usize) -> usize {
+    std::env::var(name).ok().and_then(|value| value.parse().ok()).unwrap_or(default)
 }

@@ -98,7 +98,7 @@ impl Device {
     }
 
     fn cuda(index: usize, options: &Options) -> Result<Self> {
-        let backend = castiron_cuda::open(index, &cuda::backend_options(options))?;
+        let backend = Arc::new(castiron_cuda::open(index, &cuda::backend_options(options))?);
         Ok(Self { id: DeviceChoice::Cuda(index), backend, notice: None })
     }
 }

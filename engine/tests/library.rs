@@ -126,6 +126,16 @@ fn gpu(test: &str) -> Option<DeviceChoice> {
 }
 
 #[test]
+fn the_conformance_table_passes_on_a_gpu() {
+    let Some(device) = gpu("conformance") else { return };
+    let device = castiron::Device::open(&Options { device, ..Options::default() }).unwrap();
+    for case in castiron::graph::conformance::cases() {
+        let outcome = case.run(device.backend());
+        assert!(outcome.passed(), "{}: {outcome}", case.name());
+    }
+}
+
+#[test]
 fn handles_can_cross_threads() {
     fn shared<T: Clone + Send + Sync + 'static>(model: T) -> T {
         model

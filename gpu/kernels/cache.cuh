@@ -1,8 +1,8 @@
 // The attention cache. Constants: HEADS, KV_HEADS, HEAD_DIM, PADDED_DIM, and the macro CACHE, one of the structs below.
 //
 // For each page and key head there is a *sheet* of keys and one of values, each 64 positions of PADDED_DIM. Keys and
-// queries keep the two elements of a rotary pair together, which leaves their products as they were. The cache starts as
-// zeros and only ever holds finite values, so positions that are masked can be multiplied by zero.
+// queries keep the two elements of a rotary pair together, which leaves their products as they were. The cache starts
+// as zeros and only ever holds finite values, so positions that are masked can be multiplied by zero.
 #pragma once
 #include "operand.cuh"
 #include "reduce.cuh"
@@ -19,7 +19,8 @@ struct FloatCache {
 
   // Gives back what was stored.
   static DEVICE Pair store(u8* sheet, int slot, int pair, f32x2 value) {
-    return reinterpret_cast<Pair*>(sheet + chunk_offset(PAGE_POSITIONS, slot, pair / 4))[pair % 4] = ggml_cuda_cast<Pair>(value);
+    return reinterpret_cast<Pair*>(sheet + chunk_offset(PAGE_POSITIONS, slot, pair / 4))[pair % 4] =
+               ggml_cuda_cast<Pair>(value);
   }
 
   static DEVICE Packed<Pair, 4> load(const u8* sheet, int slot, int chunk) {

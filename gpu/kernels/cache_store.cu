@@ -1,4 +1,5 @@
-// Turns the step's keys, and stores them and its values in the cache. A block takes one row. Constants: THREADS, FEWEST_ROWS.
+// Turns the step's keys, and stores them and its values in the cache. A block takes one row. Constants: THREADS,
+// FEWEST_ROWS.
 #include "cache.cuh"
 
 KERNEL(AttentionArgs, THREADS) {

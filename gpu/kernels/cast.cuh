@@ -8,7 +8,9 @@
 namespace cast_detail {
 
 // Drops `count` low bits, rounding to nearest even. A carry into the exponent gives the right result.
-HOST_DEVICE u32 round_off(u32 bits, int count) { return (bits + (1u << (count - 1)) - 1 + (bits >> count & 1)) >> count; }
+HOST_DEVICE u32 round_off(u32 bits, int count) {
+  return (bits + (1u << (count - 1)) - 1 + (bits >> count & 1)) >> count;
+}
 
 HOST_DEVICE f32 widen(f32 value) { return value; }
 

@@ -23,7 +23,8 @@ struct Join {
   DEVICE Candidate operator()(const Candidate& a, const Candidate& b) const {
     Candidate joined = b.score > a.score || (b.score == a.score && b.token < a.token) ? b : a;
     joined.peak = fmaxf(a.peak, b.peak);
-    joined.total = a.total * fast_exp2((a.peak - joined.peak) * LOG2_E) + b.total * fast_exp2((b.peak - joined.peak) * LOG2_E);
+    joined.total =
+        a.total * fast_exp2((a.peak - joined.peak) * LOG2_E) + b.total * fast_exp2((b.peak - joined.peak) * LOG2_E);
     return joined;
   }
 };
@@ -38,7 +39,8 @@ KERNEL(ChooseArgs, THREADS) {
 #pragma unroll 4
   for (u32 token = share * THREADS + threadIdx.x; token < args.width; token += shares * THREADS) {
     const f32 logit = logits[token];
-    const f32 score = info.temperature > 0 ? logit / info.temperature + gumbel_noise(info.seed, info.position, token) : logit;
+    const f32 score =
+        info.temperature > 0 ? logit / info.temperature + gumbel_noise(info.seed, info.position, token) : logit;
     // logit - logit is NaN for a logit that is not finite, which spoils the total.
     best = Join{}(best, {score, token, logit, logit, 1 + (logit - logit)});
   }

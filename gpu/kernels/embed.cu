@@ -1,10 +1,13 @@
 // Looks up each row's token in a tiled matrix. A block takes one row, and a thread one slot at a time.
 // Constants: THREADS, Source.
-#include "epilogue.cuh"
+#include "matrix.cuh"
+#include "operand.cuh"
 
 using Half = HalfTile<Source>;
 
 KERNEL(EmbedArgs, THREADS) {
+  Source::load_tables(threadIdx.x, THREADS);
+  __syncthreads();
   await_previous_launch();
   const Activations& output = args.output;
   const RowInfo& info = args.step->rows[blockIdx.x];

@@ -1,5 +1,6 @@
-// What becomes of a matmul's sums, for every skeleton. An epilogue belongs to one row of a strip's upper half and the
-// same row of its lower half. `addend` is apart from `store` so that a skeleton can start those loads early.
+// What becomes of a matmul's sums, for every skeleton. An epilogue belongs to one *line* of a strip, which is a row of
+// its upper half and the same row of its lower half, and to the step's rows from `first_row` on. It skips those past
+// the last. `addend` is apart from `store` so that a skeleton can start those loads early.
 #pragma once
 #include "activation.cuh"
 #include "operand.cuh"
@@ -7,65 +8,68 @@
 // sums + bias + residual, for two neighbouring outputs.
 class PlainEpilogue {
  public:
-  DEVICE PlainEpilogue(const Part& part, int strip, int line)
-      : part(part), column(strip * 16 + line * 2), factors(part.matrix.factors[strip * 8 + line]) {
-    bias = part.bias ? *reinterpret_cast<const f32x2*>(part.bias + column) : f32x2{};
+  DEVICE PlainEpilogue(const Part& part, int strip, int line, int first_row)
+      : rows(part.output.rows - first_row),
+        residual_rows(part.residual ? rows : 0),
+        stride(round_up(part.output.width, SPAN_COLUMNS) / 2),
+        factors(part.matrix.factors[strip * 8 + line]),
+        bias(part.bias ? reinterpret_cast<const f32x2*>(part.bias)[strip * 8 + line] : f32x2{}) {
+    const u64 first = u64(first_row) * stride + strip * 8 + line;
+    output = reinterpret_cast<f32x2*>(part.output.values) + first;
+    residual = reinterpret_cast<const f32x2*>(part.residual) + first;
   }
 
-  DEVICE f32x2 addend(int row) const { return part.residual ? *at(part.residual, row) : f32x2{}; }
+  DEVICE f32x2 addend(int row) const { return load_if(row < residual_rows, residual + u64(stride) * u32(row), {}); }
 
   DEVICE void store(int row, RowScale scale, f32x2 addend, f32x2 sums) const {
-    *at(part.output.values, row) = {fmaf(sums.x * factors.x, scale.factor, bias.x) + addend.x,
-                                    fmaf(sums.y * factors.y, scale.factor, bias.y) + addend.y};
+    const f32x2 result{fmaf(sums.x * factors.x, scale.factor, bias.x) + addend.x,
+                       fmaf(sums.y * factors.y, scale.factor, bias.y) + addend.y};
+    store_if(row < rows, output + u64(stride) * u32(row), result);
   }
+
+  static DEVICE void store_scale(const Part&, int, RowScale) {}
 
  private:
-  const Part& part;
-  const int column;
-  const f32x2 factors;
-  f32x2 bias;
-
-  DEVICE f32x2* at(f32* values, int row) const {
-    return reinterpret_cast<f32x2*>(row_of(values, part.output.width, row) + column);
-  }
+  int rows, residual_rows;
+  u32 stride;
+  f32x2 factors, bias;
+  f32x2* output;
+  const f32x2* residual;
 };
 
-// activation(gate) * up. Strip s holds the outputs of an operand's chunk s, so it can write the next matmul's operand.
-// No thread knows the row's largest result, so the range guard is a bound: by Cauchy and Schwarz, neither product
-// exceeds the length of the input times that of the matrix's longest row.
+// activation(gate) * up. Strip s holds the outputs of an operand's chunk s, so it can write the next matmul's operand,
+// under the gain that prepare.cuh chose.
 template <class Activation, bool TO_OPERAND>
 class GatedEpilogue {
  public:
-  DEVICE GatedEpilogue(const Part& part, int strip, int line)
-      : output(part.output), strip(strip), line(line), factors(part.matrix.factors[strip * 8 + line]),
-        reach(*part.matrix.longest_rows) {}
+  DEVICE GatedEpilogue(const Part& part, int strip, int line, int first_row)
+      : output(part.output),
+        strip(strip),
+        line(line),
+        first_row(first_row),
+        factors(part.matrix.factors[strip * 8 + line]) {}
 
   DEVICE f32x2 addend(int) const { return {}; }
 
   DEVICE void store(int row, RowScale scale, f32x2, f32x2 sums) const {
     const f32 value = Activation::of(sums.x * factors.x * scale.factor) * (sums.y * factors.y * scale.factor);
+    const bool exists = row < output.rows - first_row;
     if constexpr (TO_OPERAND) {
-      const f32 gain = gain_to_fit_f16(magnitude_bits((reach.x * scale.length) * (reach.y * scale.length)));
-      reinterpret_cast<f16*>(chunk_of(output.operand, output.rows, row, strip))[line] = ggml_cuda_cast<f16>(value * gain);
-      if (strip == 0 && line == 0) output.scales[row] = {inverse_gain(gain), infinity()};
-    } else {
-      row_of(output.values, output.width, row)[column_of(strip, line)] = value;
+      // The swizzle repeats every 8 rows, which leaves constant offsets from a few addresses.
+      u8* chunk = chunk_of(output.operand, output.rows, first_row + row % 8, strip) + row / 8 * 8 * SLAB_ROW_BYTES;
+      store_if(exists, reinterpret_cast<f16*>(chunk) + line, ggml_cuda_cast<f16>(value * scale.gate_gain));
+    } else if (exists) {
+      row_of(output.values, output.width, first_row + row)[column_of(strip, line)] = value;
     }
   }
 
+  // Some thread calls this for each row.
+  static DEVICE void store_scale(const Part& part, int row, RowScale scale) {
+    if (TO_OPERAND && row < part.output.rows) part.output.scales[row] = {inverse_gain(scale.gate_gain), 0};
+  }
+
  private:
-  const Activations& output;
-  const int strip, line;
-  const f32x2 factors, reach;
+  Activations output;
+  int strip, line, first_row;
+  f32x2 factors;
 };
-
-// The part that a block or a group of strips belongs to.
-DEVICE const Part& part_of(const MatmulArgs& matmul, int unit) {
-  int index = 0;
-  while (unit >= matmul.parts[index].first_unit + matmul.parts[index].units) index++;
-  return matmul.parts[index];
-}
-
-DEVICE const u8* tile_of(const Matrix& matrix, int strip, int tile) {
-  return matrix.tiles + u64(strip) * matrix.strip_bytes + tile * matrix.tile_bytes;
-}

@@ -3,6 +3,7 @@
 // A block takes one strip and ROWS rows. Each group of 32 threads takes every few tiles straight from memory, and
 // multiplies in f32.
 #include "epilogue.cuh"
+#include "matrix.cuh"
 
 constexpr int GROUPS = THREADS / 32;
 
@@ -12,6 +13,8 @@ KERNEL(MatmulArgs, THREADS) {
   const Part& part = part_of(args, blockIdx.x);
   const int strip = blockIdx.x - part.first_unit, lane = threadIdx.x % 32, group = threadIdx.x / 32;
   const int first_row = blockIdx.y * ROWS, rows = smaller(x.rows - first_row, ROWS);
+  Kinds::load_tables(threadIdx.x, THREADS);
+  __syncthreads();
   await_previous_launch();
 
   f32x2 sums[ROWS] = {};
@@ -51,6 +54,8 @@ KERNEL(MatmulArgs, THREADS) {
   if (row >= rows) return;
   f32x2 sum{};
   for (const auto& of_group : partial) sum = {sum.x + of_group[row][line].x, sum.y + of_group[row][line].y};
-  const Epilogue epilogue(part, strip, line);
-  epilogue.store(first_row + row, x.scales[first_row + row], epilogue.addend(first_row + row), sum);
+  const Epilogue epilogue(part, strip, line, first_row + row);
+  const RowScale scale = x.scales[first_row + row];
+  epilogue.store(0, scale, epilogue.addend(0), sum);
+  if (strip == 0 && line == 0) Epilogue::store_scale(part, first_row + row, scale);
 }

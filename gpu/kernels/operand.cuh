@@ -3,7 +3,8 @@
 // Rows of f32 are padded to whole spans. A matmul's *operand* is f16, under one power of two for each row, and ordered
 // to meet the weights of tile.cuh: *chunk* p of a span is the 16 bytes that hold pair p of each of its four runs. Eight
 // chunks of every row make a *slab*, in which a row's chunks are swizzled by its index. So a plain copy of a slab is
-// what matrix instructions read from shared memory with no bank conflicts. Whoever writes an operand zeroes its padding.
+// what matrix instructions read from shared memory with no bank conflicts. Whoever writes an operand zeroes its
+// padding.
 #pragma once
 #include "args.cuh"
 #include "tile.cuh"
@@ -43,5 +44,5 @@ DEVICE void store_pairs(const Activations& to, int row, u32 column, const f32x2 
   for (int i = 0; i < COUNT; i++) narrow.at[i] = ggml_cuda_cast<f16x2>(pairs[i]);
   u8* chunk = chunk_of(to.operand, to.rows, row, column / SPAN_COLUMNS * 16 + column % RUN_COLUMNS / 2);
   *reinterpret_cast<decltype(narrow)*>(chunk + column % SPAN_COLUMNS / RUN_COLUMNS * sizeof(f16x2)) = narrow;
-  if (column == 0) to.scales[row] = {1, infinity()};
+  if (column == 0) to.scales[row] = {1, 0};
 }

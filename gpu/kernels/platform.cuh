@@ -122,20 +122,25 @@ DEVICE f32x2 fast_cosine_and_sine(f32 radians) { return {__cosf(radians), __sinf
 DEVICE f32 rounded_product(f32 a, f32 b) { return __fmul_rn(a, b); }
 
 // Accesses to device memory that take no branch, so that the compiler keeps many in one stretch of code.
-DEVICE f32x2 load_if(bool wanted, const f32x2* from) {
-  f32x2 value{};
+DEVICE f32x2 load_if(bool wanted, const f32x2* from, f32x2 value) {
   asm volatile("{.reg .pred p; setp.ne.b32 p, %3, 0; @p ld.global.v2.f32 {%0, %1}, [%2];}"
-               : "+f"(value.x), "+f"(value.y) : "l"(from), "r"(int(wanted)));
+               : "+f"(value.x), "+f"(value.y)
+               : "l"(from), "r"(int(wanted)));
   return value;
 }
 
 DEVICE void store_if(bool wanted, f32x2* to, f32x2 value) {
-  asm volatile("{.reg .pred p; setp.ne.b32 p, %3, 0; @p st.global.v2.f32 [%2], {%0, %1};}" ::"f"(value.x), "f"(value.y), "l"(to), "r"(int(wanted)));
+  asm volatile("{.reg .pred p; setp.ne.b32 p, %3, 0; @p st.global.v2.f32 [%2], {%0, %1};}" ::"f"(value.x), "f"(value.y),
+               "l"(to), "r"(int(wanted)));
 }
 
 DEVICE void store_if(bool wanted, f16* to, f16 value) {
-  asm volatile("{.reg .pred p; setp.ne.b32 p, %2, 0; @p st.global.b16 [%1], %0;}" ::"h"(value.bits), "l"(to), "r"(int(wanted)));
+  asm volatile("{.reg .pred p; setp.ne.b32 p, %2, 0; @p st.global.b16 [%1], %0;}" ::"h"(value.bits), "l"(to),
+               "r"(int(wanted)));
 }
+
+// Orders this thread's accesses before and after it, as the whole device sees them.
+DEVICE void fence_device() { asm volatile("fence.acq_rel.gpu;" ::: "memory"); }
 
 // A kernel may start while the one before it runs. Until this returns it must write nothing, and read only what was
 // final before that one began. The next kernel may start from here on.

@@ -4,7 +4,7 @@
 KERNEL(PrepareArgs, THREADS) {
   __shared__ RowSums sums[THREADS / 32 * HELD];
   const Activations& x = args.x;
-  RowPreparer<THREADS / 32, HELD> preparer(args.norm, x.width, threadIdx.x);
+  RowPreparer<THREADS / 32, HELD> preparer(args.how, x.width, threadIdx.x);
   await_previous_launch();
   preparer.measure(row_of(x.values, x.width, blockIdx.x), sums);
   __syncthreads();

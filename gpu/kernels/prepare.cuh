@@ -1,5 +1,5 @@
-// Turns a row of f32 into a matmul's operand: the norm's gains, the range guard and the cast. Dividing by the rms is left
-// to the row's scale. Sums are taken by tile, so the bits do not depend on how many threads share the row.
+// Turns a row of f32 into a matmul's operand: the norm's gains, the range guard and the cast. Dividing by the rms is
+// left to the row's scale. Sums are taken by tile, so the bits do not depend on how many threads share the row.
 #pragma once
 #include "operand.cuh"
 #include "reduce.cuh"
@@ -19,16 +19,20 @@ struct RowSums {
   }
 };
 
+// A gate writes f16 too, but none of its threads knows the row's largest result. So its guard is a bound: by Cauchy and
+// Schwarz, neither of its two products exceeds the length of this row times that of its matrix's longest row.
+//
 // Each of GROUPS groups of 32 threads holds up to HELD tiles of the row, and each thread one chunk of a tile.
 template <int GROUPS, int HELD>
 class RowPreparer {
  public:
   // Loads the gains, which need not wait for the previous launch.
-  DEVICE RowPreparer(const Norm& norm, int width, int thread) : norm(norm), width(width), thread(thread) {
+  DEVICE RowPreparer(const Preparation& how, int width, int thread)
+      : how(how), width(width), thread(thread), gate_rows(load_if(how.gate_rows, how.gate_rows, {})) {
 #pragma unroll
     for (int held = 0; held < HELD; held++) {
 #pragma unroll
-      for (int run = 0; run < 4; run++) pairs[held][run] = norm.gains ? load(norm.gains, held, run) : f32x2{1, 1};
+      for (int run = 0; run < 4; run++) pairs[held][run] = load(how.gains, held, run, {1, 1});
     }
   }
 
@@ -38,7 +42,7 @@ class RowPreparer {
 #pragma unroll
     for (int held = 0; held < HELD; held++) {
 #pragma unroll
-      for (int run = 0; run < 4; run++) values[held][run] = load(row, held, run);
+      for (int run = 0; run < 4; run++) values[held][run] = load(row, held, run, {});
     }
 #pragma unroll
     for (int held = 0; held < HELD; held++) {
@@ -51,7 +55,7 @@ class RowPreparer {
 #pragma unroll
       for (int run = 0; run < 4; run++) {
         take(values[held][run].x, pairs[held][run].x);
-        take(values[held][run].y, pairs[held][run].y);
+        take(column_of(chunk(held), 2 * run + 1) < width ? values[held][run].y : 0, pairs[held][run].y);
       }
       own = own.over_lanes();
       if (thread % 32 == 0 && chunk(held) * 8 < width) sums[chunk(held) / 32] = own;
@@ -74,21 +78,22 @@ class RowPreparer {
         *reinterpret_cast<decltype(narrow)*>(chunk_of(operand, rows, row, chunk(held))) = narrow;
       }
     }
-    const f32 shrink = norm.gains ? rsqrtf(fmaf(total.squares, fast_reciprocal(width), norm.epsilon)) : 1;
-    const f32 length = total.gained_squares * rsqrtf(fmaxf(total.gained_squares, 1e-37f));
-    return {shrink * inverse_gain(gain), shrink * length};
+    const f32 shrink = how.gains ? rsqrtf(fmaf(total.squares, fast_reciprocal(width), how.epsilon)) : 1;
+    const f32 length = shrink * total.gained_squares * rsqrtf(fmaxf(total.gained_squares, 1e-37f));
+    return {shrink * inverse_gain(gain),
+            gain_to_fit_f16(magnitude_bits((gate_rows.x * length) * (gate_rows.y * length)))};
   }
 
  private:
-  const Norm& norm;
+  const Preparation& how;
   const int width, thread;
+  const f32x2 gate_rows;
   f32x2 pairs[HELD][4];
 
   DEVICE int chunk(int held) const { return held * GROUPS * 32 + thread; }
 
-  DEVICE f32x2 load(const f32* row, int held, int run) const {
+  DEVICE f32x2 load(const f32* row, int held, int run, f32x2 otherwise) const {
     const int column = column_of(chunk(held), 2 * run);
-    const f32x2 pair = column < width ? *reinterpret_cast<const f32x2*>(row + column) : f32x2{};
-    return {pair.x, column + 1 < width ? pair.y : 0};
+    return load_if(row && column < width, reinterpret_cast<const f32x2*>(row + column), otherwise);
   }
 };

@@ -40,9 +40,9 @@ DEVICE bool last_block_to_arrive(u32* counter, u32 blocks) {
   __syncthreads();
   bool last = false;
   if (threadIdx.x == 0) {
-    __threadfence();
+    fence_device();
     last = atomicInc(counter, blocks - 1) == blocks - 1;
-    __threadfence();
+    fence_device();
   }
   return __syncthreads_or(last);
 }

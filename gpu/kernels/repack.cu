@@ -1,7 +1,8 @@
 // Moves rows from the file's layout into tiles. Constants: THREADS, Source, BLOCK_COLUMNS, BLOCK_BYTES.
 //
 // A block takes one half of one strip. It reads the rows twice: for the gain of each, then to pack them.
-#include "epilogue.cuh"
+#include "matrix.cuh"
+#include "operand.cuh"
 
 using Half = HalfTile<Source>;
 
@@ -19,6 +20,7 @@ KERNEL(RepackArgs, THREADS) {
                column % BLOCK_COLUMNS / RUN_COLUMNS, smaller(args.columns - column, RUN_COLUMNS)};
   };
 
+  Source::load_tables(threadIdx.x, THREADS);
   if (threadIdx.x < 8) peaks[threadIdx.x] = 0;
   __syncthreads();
   u32 peak = 0;
@@ -46,15 +48,16 @@ KERNEL(RepackArgs, THREADS) {
     }
     // The lower half ends where the tile does.
     const int tile = packet / Half::PACKETS, tile_runs = runs_in_tile(args.columns, tile);
-    const int tile_bytes = smaller(matrix.tile_bytes, matrix.strip_bytes - tile * matrix.tile_bytes);
-    u8* start = const_cast<u8*>(tile_of(matrix, strip, tile)) + (half ? tile_bytes - Half::bytes(tile_runs) : 0);
+    u8* start = tile_of(matrix, strip, tile) + (half ? bytes_of(matrix, tile) - Half::bytes(tile_runs) : 0);
     Half::store(start, tile_runs, packet % Half::PACKETS, lane, slot);
   }
 
   squares[line][sharer] = square;
   __syncthreads();
   if (sharer != 0) return;
-  const f32 factor = runs ? args.scale * inverse_gain(gain) / Source::UNIT : 0;
+  f32 factor = runs ? args.scale * inverse_gain(gain) / Source::UNIT : 0;
+  // Some decoders read a NaN as a number, which must not hide it.
+  if (peaks[line] > magnitude_bits(infinity())) factor = bit_cast<f32>(peaks[line]);
   reinterpret_cast<f32*>(matrix.factors)[(strip * 8 + line) * 2 + half] = factor;
   square = 0;
   for (const f32 part : squares[line]) square += part;

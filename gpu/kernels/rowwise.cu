@@ -1,4 +1,5 @@
-// The ops that fusion left on their own. A block takes one row. Constants: THREADS, and the macro OP, one of the structs below.
+// The ops that fusion left on their own. A block takes one row. Constants: THREADS, and the macro OP, one of the
+// structs below.
 #include "activation.cuh"
 #include "operand.cuh"
 #include "rope.cuh"

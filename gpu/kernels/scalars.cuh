@@ -66,7 +66,7 @@ HOST_DEVICE constexpr T larger(T a, T b) {
   return a < b ? b : a;
 }
 
-HOST_DEVICE constexpr int divide_up(int value, int divisor) { return (value + divisor - 1) / divisor; }
+HOST_DEVICE constexpr int divide_up(int value, int divisor) { return u32(value + divisor - 1) / u32(divisor); }
 HOST_DEVICE constexpr int round_up(int value, int multiple) { return divide_up(value, multiple) * multiple; }
 
 // A magnitude as an integer that orders as the value does, with NaN above infinity.

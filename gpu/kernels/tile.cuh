@@ -13,7 +13,9 @@
 constexpr int SPAN_COLUMNS = 128, TILE_COLUMNS = 256, TILE_RUNS = 8;
 
 // The runs that a tile of a row of `columns` has.
-DEVICE int runs_in_tile(int columns, int tile) { return smaller(divide_up(columns, RUN_COLUMNS) - tile * TILE_RUNS, TILE_RUNS); }
+DEVICE int runs_in_tile(int columns, int tile) {
+  return smaller(divide_up(columns, RUN_COLUMNS) - tile * TILE_RUNS, TILE_RUNS);
+}
 
 template <class Format>
 struct HalfTile {
@@ -55,7 +57,9 @@ struct HalfTile {
     return PACKETS == 1 ? 4 : smaller(larger(runs - 4 * packet, 0), 4);
   }
 
-  static HOST_DEVICE constexpr int shared_bytes(int slots) { return divide_up(slots, Format::SHARERS) * Format::SHARED; }
+  static HOST_DEVICE constexpr int shared_bytes(int slots) {
+    return divide_up(slots, Format::SHARERS) * Format::SHARED;
+  }
 
   static HOST_DEVICE constexpr int packet_bytes(int slots) {
     return round_up(8 * (slots * Format::OWN + shared_bytes(slots)), 16);
@@ -74,10 +78,15 @@ struct HalfTile {
 
   template <int DONE, class Byte, class Move>
   static DEVICE void visit_planes(Byte* packet, int slots, int lane, Slot& slot, Move move) {
-    constexpr int LEFT = Format::OWN - DONE, BYTES = LEFT >= 16 ? 16 : LEFT >= 8 ? 8 : LEFT >= 4 ? 4 : LEFT >= 2 ? 2 : 1;
+    constexpr int LEFT = Format::OWN - DONE, BYTES = LEFT >= 16  ? 16
+                                                     : LEFT >= 8 ? 8
+                                                     : LEFT >= 4 ? 4
+                                                     : LEFT >= 2 ? 2
+                                                                 : 1;
     if constexpr (LEFT > 0) {
       Words words{slot.own + DONE / 4, DONE % 4 * 8};
-      move(words, packet + 8 * slots * DONE + (slots == 4 ? lane : lane / 4 * slots + lane % 4) * BYTES, plane_type<BYTES>());
+      move(words, packet + 8 * slots * DONE + (slots == 4 ? lane : lane / 4 * slots + lane % 4) * BYTES,
+           plane_type<BYTES>());
       visit_planes<DONE + BYTES>(packet, slots, lane, slot, move);
     } else if constexpr (Format::SHARED > 0) {
       Words words{&slot.shared, 0};
@@ -115,6 +124,8 @@ struct Tile {
     Upper::load_tables(thread, threads);
     if constexpr (!SAME_TYPE<Upper, Lower>) Lower::load_tables(thread, threads);
   }
+
+  static DEVICE int bytes(int runs) { return HalfTile<Upper>::bytes(runs) + HalfTile<Lower>::bytes(runs); }
 
   // Spans are loaded in order.
   DEVICE void load(const u8* tile, int runs, int span, int lane) {

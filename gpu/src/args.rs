@@ -13,8 +13,8 @@ crate::device_structs! {
     struct RowScale {
         /// The true row is the operand's times this.
         factor: f32,
-        /// The true row's Euclidean length, or infinity where nothing reads it.
-        length: f32,
+        /// If a gate reads the operand, a power of two under which f16 holds all its results for this row.
+        gate_gain: f32,
     }
 
     /// A value of the graph, as f32 rows or as a matmul's operand: see `operand.cuh`. What it lacks is null.
@@ -26,8 +26,11 @@ crate::device_structs! {
         width: i32,
     }
 
-    /// An RMS norm, or none if the gains are null.
-    struct Norm {
+    /// How f32 rows become an operand.
+    struct Preparation {
+        /// The `longest_rows` of the gate that reads it, if one does.
+        gate_rows: Address<Pair>,
+        /// Those of an RMS norm, if there is one.
         gains: Address<f32>,
         epsilon: f32,
     }
@@ -48,8 +51,9 @@ crate::device_structs! {
         /// The greatest Euclidean length among the upper rows, and among the lower.
         longest_rows: Address<Pair>,
         strips: i32,
-        strip_bytes: u32,
         tile_bytes: u32,
+        last_tile: i32,
+        last_tile_bytes: u32,
     }
 
     /// One matrix of a launch, with its epilogue.
@@ -142,6 +146,7 @@ crate::device_structs! {
         values: Address<f32>,
         cache: Address<u8>,
         partials: Address<u8>,
+        trace: Address<u64>, // TUNE
         counters: Address<u32>,
         output: Activations,
         rope: Rope,
@@ -173,7 +178,7 @@ crate::device_structs! {
     /// For `prepare.cu`.
     struct PrepareArgs {
         x: Activations,
-        norm: Norm,
+        how: Preparation,
     }
 
     /// For `rowwise.cu`. Each op reads the fields that it needs.

@@ -4,7 +4,10 @@ use std::{panic, sync::Arc, thread};
 
 use castiron_graph::{Backend, CacheType, Ceilings, Error, Graph, Limits, Memory, Plan, Progress, Result};
 
-use crate::{AttentionShape, Driver, KernelCache, Kernels, Program, ceilings, plan::GpuPlan, upload::upload, workspace::Workspace};
+use crate::{
+    AttentionShape, Driver, KernelCache, Kernels, Program, ceilings, plan::GpuPlan, upload::upload,
+    workspace::Workspace,
+};
 
 /// The most rows in a step, which keeps every index within a launch in 32 bits.
 const MOST_ROWS: usize = 1 << 16;
@@ -35,7 +38,10 @@ impl Backend for GpuBackend {
     fn compile(&self, graph: &Graph, limits: &Limits, progress: Progress<'_>) -> Result<Box<dyn Plan>> {
         limits.check()?;
         if limits.rows > MOST_ROWS {
-            return Err(Error::Unsupported(format!("a GPU takes at most {MOST_ROWS} rows a step, not {}", limits.rows)));
+            return Err(Error::Unsupported(format!(
+                "a GPU takes at most {MOST_ROWS} rows a step, not {}",
+                limits.rows
+            )));
         }
         let limits = &Limits { outputs: limits.outputs.min(limits.rows), ..limits.clone() };
         let (program, cargo) = Program::lower(graph, limits.cache_type, &*self.kernels)?;

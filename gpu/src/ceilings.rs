@@ -2,7 +2,9 @@
 
 use castiron_graph::{Ceilings, Result};
 
-use crate::{Driver, Kernel, KernelCache, KernelSet, Launch, MatrixRate, args::CopyArgs, kernels::Fixed, step_info::CHUNK_BYTES};
+use crate::{
+    Driver, Kernel, KernelCache, KernelSet, Launch, MatrixRate, args::CopyArgs, kernels::Fixed, step_info::CHUNK_BYTES,
+};
 
 /// Far more than any L2 cache holds.
 const READ_BYTES: u64 = 2 << 30;

@@ -24,7 +24,7 @@ pub trait Compiler: Send + Sync {
 }
 
 /// A kernel on the device.
-pub(crate) type Loaded = Arc<Handle<Function>>;
+pub type Loaded = Arc<Handle<Function>>;
 
 /// A compiler behind a folder of its results.
 pub struct KernelCache {
@@ -58,7 +58,8 @@ impl KernelCache {
     /// Loads the kernels in parallel. All calls must name one device.
     pub fn load(&self, driver: &dyn Driver, kernels: &[Kernel]) -> Result<Vec<Loaded>> {
         let load = |kernel: &Kernel| {
-            let entry = self.loaded.lock().unwrap_or_else(PoisonError::into_inner).entry(kernel.clone()).or_default().clone();
+            let entry =
+                self.loaded.lock().unwrap_or_else(PoisonError::into_inner).entry(kernel.clone()).or_default().clone();
             entry.get_or_init(|| self.load_anew(driver, kernel).map(Arc::new)).clone()
         };
         kernels.par_iter().with_max_len(1).map(load).collect()

@@ -111,7 +111,13 @@ pub trait Driver: Send + Sync {
     ///
     /// # Safety
     /// The arguments must be the kernel's, and all that it reaches through them valid until it has run.
-    unsafe fn launch(&self, stream: &Handle<Stream>, kernel: &Handle<Function>, launch: &Launch, early: bool) -> Result<()>;
+    unsafe fn launch(
+        &self,
+        stream: &Handle<Stream>,
+        kernel: &Handle<Function>,
+        launch: &Launch,
+        early: bool,
+    ) -> Result<()>;
 
     /// Records what `queue` launches on the stream, without running it.
     fn record(&self, stream: &Handle<Stream>, queue: &mut dyn FnMut() -> Result<()>) -> Result<Handle<Recording>>;

@@ -26,7 +26,7 @@ pub struct Format {
 
 impl Format {
     /// The format in which a type lies on the device.
-    pub fn of(weight_type: WeightType) -> Option<Self> {
+    pub fn of(weight_type: WeightType) -> Self {
         use WeightType::*;
         let (file, runs, own, shared, table_bytes) = match weight_type {
             F32 | F16 | BF16 => ("float.cuh", 1, 64, 0, 0),
@@ -59,7 +59,7 @@ impl Format {
         };
         let decoder = if matches!(weight_type, F32 | BF16) { F16 } else { weight_type }.name();
         let sharers = if weight_type == Q2_0 { 2 } else { 4 };
-        Some(Self { decoder, file, runs, own, shared, sharers, table_bytes })
+        Self { decoder, file, runs, own, shared, sharers, table_bytes }
     }
 
     /// The source that makes the decoder available to a kernel.

@@ -4,7 +4,7 @@ use castiron_graph::Activation;
 
 use crate::{
     AttentionShape, AttentionWork, Kernel, KernelId, KernelSet, Launch, SpanInfo, Tiling,
-    args::{Address, AttentionArgs, MatmulArgs, Norm},
+    args::{Address, AttentionArgs, MatmulArgs, Preparation},
     format::Format,
 };
 
@@ -32,8 +32,8 @@ pub trait MatmulKernels: Send + Sync {
         0
     }
 
-    /// Fills in the parts' units. With `prepare` the input is f32, and that is its norm.
-    fn launch(&self, args: MatmulArgs, prepare: Option<Norm>, context: &Context) -> Launch;
+    /// Fills in the parts' units. With `prepare` the input is f32.
+    fn launch(&self, args: MatmulArgs, prepare: Option<Preparation>, context: &Context) -> Launch;
 }
 
 /// The kernels of one shape of attention.
@@ -73,6 +73,8 @@ pub struct Context {
     pub signals: Address<u32>,
     /// The signals of the launch before.
     pub previous_signals: Address<u32>,
+    #[allow(missing_docs)]
+    pub trace: Address<u64>, // TUNE
 }
 
 impl Context {
@@ -126,9 +128,9 @@ impl MatmulShape {
         }
         kernel = kernel.line(format_args!("using Kinds = TileKinds<{}>;", tiles.join(", ")));
         match self.gate {
-            Some((activation, to_operand)) => {
-                kernel.label("gated").line(format_args!("using Epilogue = GatedEpilogue<{activation:?}, {to_operand}>;"))
-            }
+            Some((activation, to_operand)) => kernel
+                .label("gated")
+                .line(format_args!("using Epilogue = GatedEpilogue<{activation:?}, {to_operand}>;")),
             None => kernel.line("using Epilogue = PlainEpilogue;"),
         }
     }

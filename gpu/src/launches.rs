@@ -5,10 +5,10 @@ use castiron_graph::{Readback, Result, StepSize};
 use crate::{
     AttentionWork, Context, Launch, Program,
     args::{
-        Activations, Address, AttentionArgs, ChooseArgs, EmbedArgs, MatmulArgs, Matrix, Norm, Part, PrepareArgs, Rope,
-        RowwiseArgs, StepInfo,
+        Activations, Address, AttentionArgs, ChooseArgs, EmbedArgs, MatmulArgs, Matrix, Part, Preparation, PrepareArgs,
+        Rope, RowwiseArgs, StepInfo,
     },
-    program::{BufferId, NormRef, PartRef, Placed, Prepare, RopeRef, Task},
+    program::{BufferId, PartRef, Placed, Prepare, RopeRef, Task},
     workspace::{CHOICE_SHARES, Workspace},
 };
 
@@ -61,7 +61,10 @@ impl Launches<'_> {
             Task::PrepareInput(prepare) => vec![self.prepare(prepare)],
             Task::Embed { kernel, table, output } => {
                 let (table, output) = (self.matrix(table), self.activations(*output));
-                vec![kernel.launch([rows, 1], EmbedArgs { step: self.step(0), chosen: self.workspace.chosen(), table, output })]
+                vec![kernel.launch(
+                    [rows, 1],
+                    EmbedArgs { step: self.step(0), chosen: self.workspace.chosen(), table, output },
+                )]
             }
             Task::Matmul { kernels, prepare, operand, parts } => {
                 let mut args = MatmulArgs { x: self.activations(*operand), ..MatmulArgs::default() };
@@ -69,7 +72,7 @@ impl Launches<'_> {
                 match prepare {
                     Some(prepare) if kernels.prepares(rows) => {
                         args.x = self.activations(prepare.input);
-                        vec![kernels.launch(args, Some(self.norm(prepare.norm)), &self.context(index))]
+                        vec![kernels.launch(args, Some(self.preparation(prepare)), &self.context(index))]
                     }
                     Some(prepare) => vec![self.prepare(prepare), kernels.launch(args, None, &self.context(index + 1))],
                     None => vec![kernels.launch(args, None, &self.context(index))],
@@ -84,6 +87,7 @@ impl Launches<'_> {
                     values,
                     cache: self.workspace.cache.memory.at(page_offset * self.pages),
                     partials: context.scratch,
+                    trace: context.trace, // TUNE
                     counters: context.counters,
                     output: self.activations(*output),
                     rope: self.rope(*rope),
@@ -93,17 +97,16 @@ impl Launches<'_> {
             }
             Task::Rowwise { output, .. } if self.resolve(*output) != *output => vec![],
             Task::Rowwise { kernel, inputs, vector, rope, output } => {
-                let Norm { gains, epsilon } = self.norm(*vector);
                 let args = RowwiseArgs {
                     step: self.step(0),
                     a: self.values(inputs[0]),
                     b: self.values(inputs[inputs.len() - 1]),
-                    vector: gains,
+                    vector: vector.map(|vector| self.constant(vector.gains)).unwrap_or_default(),
                     output: self.values(*output),
                     rope: self.rope(*rope),
                     width: self.program.buffers[*output].width as i32,
                     head_dim: rope.map_or(0, |rope| rope.head_dim as i32),
-                    epsilon,
+                    epsilon: vector.map_or(0.0, |vector| vector.epsilon),
                 };
                 vec![kernel.launch([rows, 1], args)]
             }
@@ -112,7 +115,7 @@ impl Launches<'_> {
 
     fn prepare(&self, prepare: &Prepare) -> Launch {
         let x = Activations { values: self.values(prepare.input), ..self.activations(prepare.operand) };
-        prepare.kernel.launch([x.rows as usize, 1], PrepareArgs { x, norm: self.norm(prepare.norm) })
+        prepare.kernel.launch([x.rows as usize, 1], PrepareArgs { x, how: self.preparation(prepare) })
     }
 
     fn choose(&self) -> Launch {
@@ -172,8 +175,12 @@ impl Launches<'_> {
         self.workspace.lasting.memory.at(offset)
     }
 
-    fn norm(&self, norm: Option<NormRef>) -> Norm {
-        norm.map(|norm| Norm { gains: self.constant(norm.gains), epsilon: norm.epsilon }).unwrap_or_default()
+    fn preparation(&self, Prepare { norm, gate, .. }: &Prepare) -> Preparation {
+        Preparation {
+            gate_rows: gate.map(|gate| self.matrix(&gate).longest_rows).unwrap_or_default(),
+            gains: norm.map(|norm| self.constant(norm.gains)).unwrap_or_default(),
+            epsilon: norm.map_or(0.0, |norm| norm.epsilon),
+        }
     }
 
     fn rope(&self, rope: Option<RopeRef>) -> Rope {

@@ -23,7 +23,7 @@ mod workspace;
 
 pub use attention::{AttentionShape, AttentionWork, CacheStore, SpanInfo};
 pub use backend::GpuBackend;
-pub use compile::{Compiler, KernelCache};
+pub use compile::{Compiler, KernelCache, Loaded};
 pub use driver::{DeviceMemory, Driver, Event, Function, Handle, HostMemory, Launch, Recording, Stream};
 pub use kernels::{AttentionKernels, Context, Kernels, MatmulKernels, MatmulShape, MatrixRate};
 pub use portable::Portable;

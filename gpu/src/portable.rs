@@ -1,8 +1,9 @@
 //! Matmul and attention that any GPU can run.
 
 use crate::{
-    AttentionKernels, AttentionShape, AttentionWork, CacheStore, Context, KernelSet, Launch, MatmulKernels, MatmulShape,
-    args::{AttentionArgs, MatmulArgs, Norm},
+    AttentionKernels, AttentionShape, AttentionWork, CacheStore, Context, KernelSet, Launch, MatmulKernels,
+    MatmulShape,
+    args::{AttentionArgs, MatmulArgs, Preparation},
     kernels::Fixed,
 };
 
@@ -29,7 +30,7 @@ impl Portable {
 struct Matmul(Fixed);
 
 impl MatmulKernels for Matmul {
-    fn launch(&self, mut args: MatmulArgs, _: Option<Norm>, _: &Context) -> Launch {
+    fn launch(&self, mut args: MatmulArgs, _: Option<Preparation>, _: &Context) -> Launch {
         let strips = args.assign_units(args.parts.map(|part| part.matrix.strips as usize));
         self.0.launch([strips, (args.x.rows as usize).div_ceil(MATMUL_ROWS)], args)
     }

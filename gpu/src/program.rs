@@ -86,6 +86,8 @@ pub(crate) struct Prepare {
     pub(crate) kernel: Fixed,
     pub(crate) input: BufferId,
     pub(crate) norm: Option<NormRef>,
+    /// The gate that reads the operand.
+    pub(crate) gate: Option<Placed>,
     pub(crate) operand: BufferId,
 }
 

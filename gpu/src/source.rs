@@ -1,6 +1,6 @@
 //! Kernel text: the embedded files, and the constants that specialise them.
 
-use std::{collections::HashMap, fmt::Display, fmt::Write};
+use std::{borrow::Cow, collections::HashMap, fmt::Display, fmt::Write};
 
 use castiron_graph::PAGE_POSITIONS;
 use include_dir::{Dir, include_dir};
@@ -42,7 +42,7 @@ impl Sources {
 /// A kernel file with its constants. All of its text is ours: nothing from a model file but numbers reaches it.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Kernel {
-    file: &'static str,
+    body: Cow<'static, str>,
     name: String,
     preamble: String,
 }
@@ -50,7 +50,12 @@ pub struct Kernel {
 impl Kernel {
     /// The kernel in `{file}.cu`.
     pub fn new(file: &'static str) -> Self {
-        Self { file, name: file.into(), preamble: String::new() }
+        Self::from_text(file, format!("#include \"{file}.cu\"\n"))
+    }
+
+    /// A kernel that is in none of the files, but may include them.
+    pub fn from_text(name: &str, body: impl Into<Cow<'static, str>>) -> Self {
+        Self { body: body.into(), name: name.into(), preamble: String::new() }
     }
 
     /// Adds a word to the name that profilers show.
@@ -77,7 +82,7 @@ impl Kernel {
 
     /// The text to compile.
     pub fn text(&self) -> String {
-        format!("#define KERNEL_NAME {}\n{}#include \"{}.cu\"\n", self.name, self.preamble, self.file)
+        format!("#define KERNEL_NAME {}\n{}{}", self.name, self.preamble, self.body)
     }
 }
 

@@ -3,7 +3,7 @@
 use castiron_graph::{Input, Limits, PAGE_POSITIONS, Step, StepSize};
 
 use crate::{
-    AttentionWork, HostMemory, Handle, Program, SpanInfo,
+    AttentionWork, Handle, HostMemory, Program, SpanInfo,
     args::{Address, Choice, OutputInfo, QueryBlock, RowInfo, Split, StepInfo},
 };
 

@@ -36,12 +36,9 @@ impl Tiling {
                 "{name}: has {outputs} rows of {columns} weights, but a GPU takes at most 2^30 rows of {MOST_COLUMNS}"
             )));
         }
-        let format = |weight: &Weight| {
-            Format::of(weight.weight_type())
-                .ok_or_else(|| Error::Unsupported(format!("{}: no GPU decoder for {}", weight.name(), weight.weight_type())))
-        };
+        let format = |weight: &Weight| Format::of(weight.weight_type());
         let strips = if up.is_some() { outputs.next_multiple_of(SPAN_COLUMNS) / 8 } else { outputs.div_ceil(16) };
-        Ok(Self { upper: format(weight)?, lower: format(up.unwrap_or(weight))?, strips, columns })
+        Ok(Self { upper: format(weight), lower: format(up.unwrap_or(weight)), strips, columns })
     }
 
     /// Tiles in a strip.
@@ -56,8 +53,11 @@ impl Tiling {
 
     /// The size of a strip.
     pub fn strip_bytes(&self) -> usize {
-        let runs = self.columns.div_ceil(32);
-        runs / 8 * self.tile_bytes() + if runs.is_multiple_of(8) { 0 } else { self.bytes_of_runs(runs % 8) }
+        (self.tiles() - 1) * self.tile_bytes() + self.last_tile_bytes()
+    }
+
+    fn last_tile_bytes(&self) -> usize {
+        self.bytes_of_runs(self.columns.div_ceil(32) - (self.tiles() - 1) * 8)
     }
 
     /// The size of the tiles and the rows' factors.
@@ -72,7 +72,8 @@ impl Tiling {
             factors: tiles.offset(self.strips * self.strip_bytes()),
             longest_rows: tiles.offset(self.bytes() - 2 * size_of::<f32>()),
             strips: self.strips as i32,
-            strip_bytes: self.strip_bytes() as u32,
+            last_tile: self.tiles() as i32 - 1,
+            last_tile_bytes: self.last_tile_bytes() as u32,
             tile_bytes: self.tile_bytes() as u32,
         }
     }

@@ -62,10 +62,13 @@ pub(crate) fn upload(
                 driver.wait(&stage.free)?;
                 let pinned = std::ptr::with_exposed_provenance_mut(stage.host.raw() as usize);
                 // SAFETY: the stage has room for any batch, and the device has finished with its last.
-                let pinned: &mut [std::mem::MaybeUninit<u8>] = unsafe { std::slice::from_raw_parts_mut(pinned, bytes.len()) };
-                pinned.par_chunks_mut(BYTES_PER_THREAD).zip(bytes.par_chunks(BYTES_PER_THREAD)).for_each(|(to, from)| {
-                    to.write_copy_of_slice(from);
-                });
+                let pinned: &mut [std::mem::MaybeUninit<u8>] =
+                    unsafe { std::slice::from_raw_parts_mut(pinned, bytes.len()) };
+                pinned.par_chunks_mut(BYTES_PER_THREAD).zip(bytes.par_chunks(BYTES_PER_THREAD)).for_each(
+                    |(to, from)| {
+                        to.write_copy_of_slice(from);
+                    },
+                );
 
                 let args = RepackArgs {
                     source: stage.device.at(0),

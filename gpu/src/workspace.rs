@@ -16,6 +16,8 @@ use crate::{
 const SIGNAL_SETS: usize = 4;
 /// The most blocks that share one row's choice of token.
 pub(crate) const CHOICE_SHARES: usize = 128;
+/// Skeletons read the scales of a whole patch of rows, also past the last.
+const SPARE_SCALES: usize = 256;
 /// Read as f16 or as f32, it is NaN.
 const POISON: u8 = 0xff;
 
@@ -59,7 +61,8 @@ impl Workspace {
         let multiprocessors = driver.multiprocessors();
         let decoding = limits.sequences.min(limits.rows);
         let splits = decoding * most_splits(program, limits, multiprocessors);
-        let (buffers, working_bytes) = place_buffers(program, limits, scratch_bytes(program, limits, splits, multiprocessors));
+        let (buffers, working_bytes) =
+            place_buffers(program, limits, scratch_bytes(program, limits, splits, multiprocessors));
 
         let heads = program.attentions.iter().map(|(shape, _)| shape.heads).max().unwrap_or(0);
         let counters = (limits.rows * heads).max(limits.outputs).max(multiprocessors * Context::COUNTERS);
@@ -115,12 +118,15 @@ impl Workspace {
     /// For the launch with this index in its step.
     pub(crate) fn context(&self, launch: usize) -> Context {
         let signals = |launch: usize| {
-            self.lasting.memory.at(self.offsets.signals + launch % SIGNAL_SETS * self.multiprocessors * size_of::<u32>())
+            self.lasting
+                .memory
+                .at(self.offsets.signals + launch % SIGNAL_SETS * self.multiprocessors * size_of::<u32>())
         };
         Context {
             multiprocessors: self.multiprocessors,
             scratch: self.buffer(self.buffers.len() - 1),
             counters: self.lasting.memory.at(self.offsets.counters),
+            trace: self.buffer::<u8>(self.buffers.len() - 1).offset((8 << 20) + launch % 256 * 132 * 64), // TUNE
             signals: signals(launch + 1),
             previous_signals: signals(launch),
         }
@@ -160,7 +166,7 @@ impl Buffer {
     fn bytes(&self, limits: &Limits) -> usize {
         let rows = if self.rows == Rows::All { limits.rows } else { limits.outputs.min(limits.rows) };
         if self.is_operand {
-            self.operand_bytes(rows) + rows * size_of::<RowScale>()
+            self.operand_bytes(rows) + (rows + SPARE_SCALES) * size_of::<RowScale>()
         } else {
             rows * self.stride() * size_of::<f32>()
         }
@@ -189,7 +195,8 @@ fn scratch_bytes(program: &Program, limits: &Limits, splits: usize, multiprocess
 
 fn place_buffers(program: &Program, limits: &Limits, scratch_bytes: usize) -> (Vec<(usize, usize)>, usize) {
     let always = |bytes| Lifetime { bytes, first: 0, last: program.tasks.len() };
-    let lifetime = |buffer: &Buffer| Lifetime { bytes: buffer.bytes(limits), first: buffer.first_task, last: buffer.last_task };
+    let lifetime =
+        |buffer: &Buffer| Lifetime { bytes: buffer.bytes(limits), first: buffer.first_task, last: buffer.last_task };
     let mut lifetimes: Vec<_> = program.buffers.iter().map(lifetime).chain([always(scratch_bytes)]).collect();
     let sizes: Vec<_> = lifetimes.iter().map(|lifetime| lifetime.bytes).collect();
     if limits.guarded {

@@ -1,31 +1,74 @@
-//! `ggml_cuda_cast`, compiled for the host, gives the bits of the `half` crate, and no kernel goes around it.
+//! `ggml_cuda_cast` gives the bits of the `half` crate on the host and on a GPU, and no kernel goes around it.
 
 mod support;
 
-use std::{fs, path::Path, sync::LazyLock};
+use std::{
+    env, fs,
+    io::{self, Write},
+    path::{Path, PathBuf},
+    sync::LazyLock,
+};
 
 use bytemuck::Pod;
+use castiron_gpu::{GpuBackend, Kernel, KernelSet, Launch, args::CopyArgs};
 use half::{bf16, f16};
 use support::HostProgram;
 
 static CAST: LazyLock<Option<HostProgram>> = LazyLock::new(|| HostProgram::compile("cast", &[]));
 
+static GPU: LazyLock<Option<GpuBackend>> = LazyLock::new(|| {
+    let usual = ["libnvrtc.so.13", "libnvrtc.so.12"].map(PathBuf::from);
+    let nvrtc = env::var_os("CASTIRON_NVRTC").map(PathBuf::from).into_iter().chain(usual).collect();
+    let options = castiron_cuda::Options { nvrtc, ..Default::default() };
+    let gpu = castiron_cuda::open(0, &options).and_then(|gpu| castiron_cuda::find_nvrtc(&options).map(|_| gpu));
+    // The test harness would hide what `eprintln!` writes.
+    gpu.map_err(|problem| writeln!(io::stderr(), "SKIPPED conversions on a GPU: {problem}")).ok()
+});
+
 /// Converts the values singly, then in pairs.
-fn assert_casts<From: Pod, To: Pod>(values: &[From], expected: impl Fn(From) -> To) {
-    let Some(program) = &*CAST else { return };
+fn assert_casts<From: Pod, To: Pod + Into<f32>>(values: &[From], expected: impl Fn(From) -> To) {
     let name = |path: &str| path.rsplit("::").next().unwrap().to_owned();
     let arguments = [name(std::any::type_name::<From>()), name(std::any::type_name::<To>()), "pairs".into()];
     for arguments in [&arguments[..2], &arguments] {
-        let results: Vec<To> = program.run(arguments, bytemuck::cast_slice(values));
-        assert_eq!(results.len(), values.len(), "{arguments:?}");
-        for (value, result) in values.iter().zip(&results) {
-            let source = bytemuck::bytes_of(value);
-            assert_eq!(
-                bytemuck::bytes_of(result),
-                bytemuck::bytes_of(&expected(*value)),
-                "{arguments:?} of {source:02x?}"
-            );
+        let on_host = CAST.as_ref().map(|program| program.run(arguments, bytemuck::cast_slice(values)));
+        let on_gpu = GPU.as_ref().map(|gpu| cast_on_gpu(gpu, arguments, values));
+        for (results, keeps_payloads) in
+            on_host.map(|all| (all, true)).into_iter().chain(on_gpu.map(|all| (all, false)))
+        {
+            assert_eq!(results.len(), values.len(), "{arguments:?}");
+            for (&value, &result) in values.iter().zip::<&[To]>(&results) {
+                let (source, expected) = (bytemuck::bytes_of(&value), expected(value));
+                if keeps_payloads || !(result.into().is_nan() && expected.into().is_nan()) {
+                    assert_eq!(
+                        bytemuck::bytes_of(&result),
+                        bytemuck::bytes_of(&expected),
+                        "{arguments:?} of {source:02x?}"
+                    );
+                }
+            }
         }
+    }
+}
+
+fn cast_on_gpu<From: Pod, To: Pod>(gpu: &GpuBackend, arguments: &[String], values: &[From]) -> Vec<To> {
+    let (suffix, count) = if arguments.len() > 2 { ("x2", values.len() / 2) } else { ("", values.len()) };
+    let types = format!("using Source = {}{suffix}; using Destination = {}{suffix};", arguments[0], arguments[1]);
+    let mut set = KernelSet::default();
+    let kernel =
+        set.add(Kernel::from_text("cast", include_str!("cast.cu")).line("#include \"scalars.cuh\"").line(types));
+    let (driver, functions) = (&gpu.driver, gpu.cache.load(&*gpu.driver, set.kernels()).unwrap());
+    let [from, to] =
+        [size_of::<From>(), size_of::<To>()].map(|size| driver.allocate_host(values.len() * size).unwrap());
+    let args = CopyArgs { to: to.at(0), from: from.at(0), chunks: count as u64, only_read: 0 };
+    let stream = driver.stream().unwrap();
+    // SAFETY: each buffer holds that many values, and the kernel has ended before its results are read.
+    unsafe {
+        (from.raw() as *mut From).copy_from(values.as_ptr(), values.len());
+        driver
+            .launch(&stream, &functions[0], &Launch::new(kernel, [count.div_ceil(256), 1], 256, args), false)
+            .unwrap();
+        driver.finish(&stream).unwrap();
+        std::slice::from_raw_parts(to.raw() as *const To, values.len()).to_vec()
     }
 }
 

@@ -21,19 +21,15 @@ const TOLERANCE: f64 = 7e-4;
 static DECODERS: LazyLock<Option<HostProgram>> = LazyLock::new(|| {
     let (mut includes, mut list) = (String::new(), String::new());
     for weight_type in WeightType::ALL {
-        writeln!(includes, "{}", format_of(weight_type).include()).unwrap();
-        write!(list, " TYPE({weight_type}, {})", format_of(weight_type).decoder).unwrap();
+        writeln!(includes, "{}", Format::of(weight_type).include()).unwrap();
+        write!(list, " TYPE({weight_type}, {})", Format::of(weight_type).decoder).unwrap();
     }
     let types = format!("{includes}#define EVERY_TYPE{list}\n");
     HostProgram::compile("decoders", &[("types.cuh", types), ("codebooks.cuh", format::codebooks())])
 });
 
-fn format_of(weight_type: WeightType) -> Format {
-    Format::of(weight_type).unwrap()
-}
-
 fn tiling(weight_type: WeightType, columns: usize) -> Tiling {
-    Tiling { upper: format_of(weight_type), lower: format_of(weight_type), strips: 1, columns }
+    Tiling { upper: Format::of(weight_type), lower: Format::of(weight_type), strips: 1, columns }
 }
 
 /// A row as a kernel sees it, and as it should be under the same gain.

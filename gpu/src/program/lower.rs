@@ -9,8 +9,8 @@ use castiron_graph::{
 
 use super::{ALIGNMENT, Buffer, BufferId, Cargo, NormRef, PartRef, Placed, Prepare, Program, RopeRef, Shipment, Task};
 use crate::{
-    AttentionKernels, AttentionShape, Kernel, KernelSet, Kernels, MatmulKernels, MatmulShape, SPAN_COLUMNS, TILE_COLUMNS,
-    Tiling, args::MOST_PARTS, format::Format, kernels::Fixed,
+    AttentionKernels, AttentionShape, Kernel, KernelSet, Kernels, MatmulKernels, MatmulShape, SPAN_COLUMNS,
+    TILE_COLUMNS, Tiling, args::MOST_PARTS, format::Format, kernels::Fixed,
 };
 
 const THREADS: usize = 256;
@@ -58,7 +58,10 @@ impl Program {
         let Lowering { mut kernels, cargo, buffers, tasks, attentions, page_bytes, .. } = lowering;
         let copy = Fixed::new(Kernel::new("copy"), THREADS, &mut kernels);
         let choose = Fixed::new(Kernel::new("choose"), THREADS, &mut kernels);
-        Ok((Self { signature, kernels, buffers, tasks, attentions, source: 0, result, copy, choose, page_bytes }, cargo))
+        Ok((
+            Self { signature, kernels, buffers, tasks, attentions, source: 0, result, copy, choose, page_bytes },
+            cargo,
+        ))
     }
 }
 
@@ -147,6 +150,7 @@ impl Lowering<'_> {
             kernel: Fixed::new(kernel, groups * 32, &mut self.kernels),
             input: self.read(value),
             norm: norm.map(|norm| self.cargo.constants.norm(norm)),
+            gate: None,
             operand: self.buffer(value, true),
         }
     }
@@ -156,7 +160,8 @@ impl Lowering<'_> {
         if self.buffers[self.values[&stage.input]].is_operand {
             return (self.read(stage.input), None);
         }
-        if stage.norm.is_some() || !matches!(self.graph.node(stage.input).op, Op::Input) {
+        let gated = matches!(stage.products, Products::Gated { .. });
+        if gated || stage.norm.is_some() || !matches!(self.graph.node(stage.input).op, Op::Input) {
             let prepare = self.prepare(stage.input, stage.norm.as_ref());
             return (prepare.operand, Some(prepare));
         }
@@ -176,6 +181,7 @@ impl Lowering<'_> {
                 let to_operand = self.only_multiplied(*output);
                 let (matrix, output) = (self.matrix(&[gate, up])?, self.write(*output, to_operand));
                 let part = PartRef { matrix, kind: 0, bias: None, residual: None, output };
+                let prepare = prepare.map(|prepare| Prepare { gate: Some(matrix), ..prepare });
                 self.push_matmul(operand, prepare, vec![part], Some((*activation, to_operand)), true);
             }
             Products::Separate(products) => {
@@ -215,7 +221,8 @@ impl Lowering<'_> {
             let Tiling { upper, lower, .. } = part.matrix.tiling;
             part.kind = kinds.iter().take_while(|kind| **kind != [upper, lower]).count();
         }
-        let kernels = self.matmuls.entry(shape).or_insert_with_key(|shape| self.chooser.matmul(shape, &mut self.kernels).into());
+        let kernels =
+            self.matmuls.entry(shape).or_insert_with_key(|shape| self.chooser.matmul(shape, &mut self.kernels).into());
         self.tasks.push(Task::Matmul { kernels: kernels.clone(), prepare, operand, parts });
     }
 
