@@ -47,7 +47,8 @@ DEVICE void await_batch(u8* batch, int which, int row) {
   await_chunks<1>();
   if (row >= BATCH_POSITIONS) return;
   if (const int chunk = lane_index(); chunk < PADDED_DIM / 8) {
-    *reinterpret_cast<Chunk*>(batch + chunk_offset(BATCH_POSITIONS, row, chunk)) = reinterpret_cast<const Chunk*>(newest[which])[chunk];
+    *reinterpret_cast<Chunk*>(batch + chunk_offset(BATCH_POSITIONS, row, chunk)) =
+        reinterpret_cast<const Chunk*>(newest[which])[chunk];
   }
   __syncwarp();
 }
@@ -124,7 +125,9 @@ struct Joined {
 // Joins one pair of `count` partials that lie STRIDE bytes apart.
 template <int BATCH, int STRIDE>
 DEVICE Joined join(const Partial* first, int count, int pair) {
-  const auto at = [&](int i) { return reinterpret_cast<const Partial*>(reinterpret_cast<const u8*>(first) + i * STRIDE); };
+  const auto at = [&](int i) {
+    return reinterpret_cast<const Partial*>(reinterpret_cast<const u8*>(first) + i * STRIDE);
+  };
   Joined joined{{}, -3e38f, 0};
 #pragma unroll 1
   for (; count > 0; count -= BATCH, first = at(BATCH)) {
@@ -152,20 +155,19 @@ DEVICE Joined join(const Partial* first, int count, int pair) {
 struct Task {
   const AttentionArgs& args;
   const Split split;
+  const u32* pages;
   const int team, kv_head, first_head, heads;
 
   DEVICE Task(const AttentionArgs& args, int index)
       : args(args),
         split(args.step->splits[index / (KV_HEADS * TEAMS)]),
+        pages(args.step->pages + split.first_page),
         team(index % (KV_HEADS * TEAMS)),
         kv_head(team / TEAMS),
         first_head(kv_head * GROUP_HEADS + team % TEAMS * TEAM_HEADS),
         heads(smaller(TEAM_HEADS, GROUP_HEADS - team % TEAMS * TEAM_HEADS)) {}
 
-  DEVICE u8* sheet(int position) const {
-    return sheet_of(args, args.step->pages[split.first_page + smaller<u32>(position, split.position) / PAGE_POSITIONS],
-                    kv_head);
-  }
+  DEVICE u32 page(int position) const { return pages[smaller<u32>(position, split.position) / PAGE_POSITIONS]; }
 
   // Turns the queries and the newest key into shared memory, and stores that key and its value in the cache.
   DEVICE void take_newest() const {
@@ -173,18 +175,20 @@ struct Task {
     // Vectors 0 and 1 are the key and the value. All that does not depend on them is done before the wait.
     const f32* places[ROUNDS][2];
     f32x2 turns[ROUNDS];
-    u8* newest_sheet = sheet(split.position);
+    u8* newest_sheet = sheet_of(args, page(split.position), kv_head);
 #pragma unroll
     for (int round = 0; round < ROUNDS; round++) {
-      const u32 index = round * THREADS + threadIdx.x, vector = index / HEAD_PAIRS, pair = smaller<u32>(index % HEAD_PAIRS, HEAD_DIM / 2 - 1);
-      const f32* head = vector < 2 ? row_of(vector ? args.values : args.keys, KV_HEADS * HEAD_DIM, split.row) + kv_head * HEAD_DIM
-                                   : row_of(args.queries, HEADS * HEAD_DIM, split.row) + (first_head + smaller<int>(vector - 2, heads - 1)) * HEAD_DIM;
+      const u32 index = round * THREADS + threadIdx.x, vector = index / HEAD_PAIRS,
+                pair = smaller<u32>(index % HEAD_PAIRS, HEAD_DIM / 2 - 1);
+      const f32* head =
+          vector < 2 ? row_of(vector ? args.values : args.keys, KV_HEADS * HEAD_DIM, split.row) + kv_head * HEAD_DIM
+                     : row_of(args.queries, HEADS * HEAD_DIM, split.row) +
+                           (first_head + smaller<int>(vector - 2, heads - 1)) * HEAD_DIM;
       const Rope rope = vector == 1 ? Rope{} : args.rope;
       for (int i = 0; i < 2; i++) places[round][i] = head + element_of(rope, HEAD_DIM, pair, i);
       turns[round] = turn_of(rope, pair, split.position);
     }
     await_previous_launch();
-    if (threadIdx.x == 0) stamp(args.trace, 3);
     f32x2 pairs[ROUNDS];
 #pragma unroll
     for (int round = 0; round < ROUNDS; round++) pairs[round] = {*places[round][0], *places[round][1]};
@@ -193,9 +197,11 @@ struct Task {
       const u32 index = round * THREADS + threadIdx.x, vector = index / HEAD_PAIRS, pair = index % HEAD_PAIRS;
       const f32x2 value = pair < HEAD_DIM / 2 ? within_range(args, turned(pairs[round], turns[round])) : f32x2{};
       if (vector < 2 && split.end > split.position) {
-        newest[vector][pair] = Cache::store(newest_sheet + vector * Cache::SHEET_BYTES, u32(split.position) % PAGE_POSITIONS, pair, value);
+        newest[vector][pair] =
+            Cache::store(newest_sheet + vector * Cache::SHEET_BYTES, u32(split.position) % PAGE_POSITIONS, pair, value);
       } else if (vector >= 2 && index < PAIRS) {
-        reinterpret_cast<Pair*>(queries + chunk_offset(8, vector - 2, pair / 4))[pair % 4] = ggml_cuda_cast<Pair>(value);
+        reinterpret_cast<Pair*>(queries + chunk_offset(8, vector - 2, pair / 4))[pair % 4] =
+            ggml_cuda_cast<Pair>(value);
       }
     }
   }
@@ -203,23 +209,25 @@ struct Task {
   // Leaves each warp's partials in its buffer.
   DEVICE void attend(int warp) const {
     u8 *keys = memory + warp * BUFFER_BYTES, *values = keys + BATCH_BYTES;
-    const auto start_fetch = [&](int which, const u8* sheet, int position) {
-      if (position < split.end) fetch(keys + which * BATCH_BYTES, sheet + which * Cache::SHEET_BYTES, position);
+    const auto start_fetch = [&](int which, u32 page, int position) {
+      if (position < split.end)
+        fetch(keys + which * BATCH_BYTES, sheet_of(args, page, kv_head) + which * Cache::SHEET_BYTES, position);
       end_chunk_group();
     };
     int position = split.start + warp * BATCH_POSITIONS;
-    const u8 *first = sheet(position), *next = sheet(position + WARPS * BATCH_POSITIONS);
+    // Pages are looked up a round ahead.
+    const u32 first = page(position);
+    u32 next = page(position + WARPS * BATCH_POSITIONS);
     start_fetch(0, first, position);
     start_fetch(1, first, position);
     take_newest();
     __syncthreads();
 
-    if (threadIdx.x == 0) stamp(args.trace, 4);
     Flash flash;
     while (position < split.end) {
       const int newest_row = split.position - position;
       position += WARPS * BATCH_POSITIONS;
-      const u8* after = sheet(position + WARPS * BATCH_POSITIONS);
+      const u32 after = position + WARPS * BATCH_POSITIONS < split.end ? page(position + WARPS * BATCH_POSITIONS) : 0;
       await_batch(keys, 0, newest_row);
       const auto weights = flash.weigh(keys, newest_row, args.scale * LOG2_E);
       start_fetch(0, next, position);
@@ -262,18 +270,16 @@ struct Task {
 
 KERNEL(AttentionArgs, THREADS, TIER >= 80 ? 2 : 1) {
   const int warp = warp_index(), tasks = args.step->split_count * KV_HEADS * TEAMS;
-  if (threadIdx.x == 0) stamp(args.trace, 0), stamp(args.trace, 7);
   if (blockIdx.x >= tasks) {
     // An idle block keeps its place while the next launch lands, which would otherwise put two blocks on this SM.
     await_previous_launch();
-    for (const u32 start = clock(); TIER >= 90 && u32(clock()) - start < 3000;) __nanosleep(100);
+    for (const u32 start = clock(); STARTS_EARLY && u32(clock()) - start < 3000;) __nanosleep(100);
   }
+#pragma unroll 1
   for (int index = blockIdx.x; index < tasks; index += gridDim.x) {
     const Task task(args, index);
     task.attend(warp);
-    if (threadIdx.x == 0) stamp(args.trace, 5);
     task.finish();
-    if (threadIdx.x == 0) stamp(args.trace, 6);
     __syncthreads();
   }
 }

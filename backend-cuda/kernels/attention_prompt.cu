@@ -10,26 +10,29 @@
 constexpr int KEYS = PAGES * PAGE_POSITIONS, STEPS = PADDED_DIM / 16, SLABS = PADDED_DIM / SLAB_COLUMNS;
 constexpr int SLAB_BYTES = KEYS * SLAB_ROW_BYTES, SLOT_BYTES = SLABS * SLAB_BYTES, COPYING_WARPS = 4;
 
+using SheetFillers = Fillers<WARPS, COPYING_WARPS>;
+
 // The ring's slots take keys and values in turn.
 extern __shared__ __align__(1024) u8 memory[];
 __shared__ Ring ring;
 
 // Fills a slot with a round's keys (0) or values (1).
-DEVICE void fill_slot(Cursor at, const u8* (&sheets)[PAGES], int which, int warp) {
+DEVICE void fill_slot(Cursor at, const u8* (&sheets)[PAGES], int which) {
   u8* to = memory + at.slot * SLOT_BYTES;
   if constexpr (Cache::IS_SLABS) {
     constexpr int BYTES = SLAB_BYTES / PAGES;
-    Fill fill(ring, at);
+    Fill<SheetFillers> fill(ring, at);
 #pragma unroll
     for (int i = 0; i < SLABS * PAGES; i++) {
-      fill.copy(to + i * BYTES, sheets[i % PAGES] + which * Cache::SHEET_BYTES + i / PAGES * BYTES, BYTES, Reads::AGAIN);
+      fill.copy(to + i * BYTES, sheets[i % PAGES] + which * Cache::SHEET_BYTES + i / PAGES * BYTES, BYTES,
+                Reads::AGAIN);
     }
   } else {
     ring.await_empty(at);
 #pragma unroll
     for (int page = 0; page < PAGES; page++) {
-#pragma unroll 4
-      for (int i = warp * 32 + lane_index(); i < PAGE_POSITIONS * PADDED_DIM / 8; i += COPYING_WARPS * 32) {
+#pragma unroll 2
+      for (int i = SheetFillers::thread(); i < PAGE_POSITIONS * PADDED_DIM / 8; i += COPYING_WARPS * 32) {
         const int row = i / (PADDED_DIM / 8), chunk = i % (PADDED_DIM / 8);
         *reinterpret_cast<Packed<Pair, 4>*>(to + chunk_offset(KEYS, page * PAGE_POSITIONS + row, chunk)) =
             Cache::load(sheets[page] + which * Cache::SHEET_BYTES, row, chunk);
@@ -39,7 +42,7 @@ DEVICE void fill_slot(Cursor at, const u8* (&sheets)[PAGES], int which, int warp
   }
 }
 
-DEVICE void stream_sheets(const AttentionArgs& args, const QueryBlock& block, int kv_head, int last_position, int warp) {
+DEVICE void stream_sheets(const AttentionArgs& args, const QueryBlock& block, int kv_head, int last_position) {
   const u32* pages = args.step->pages + block.first_page;
   const int last_page = last_position / PAGE_POSITIONS;
   Cursor at;
@@ -49,7 +52,7 @@ DEVICE void stream_sheets(const AttentionArgs& args, const QueryBlock& block, in
 #pragma unroll
     for (int i = 0; i < PAGES; i++) sheets[i] = sheet_of(args, pages[smaller(first + i, last_page)], kv_head);
 #pragma unroll 1
-    for (int which = 0; which < 2; which++, at.advance(SLOTS)) fill_slot(at, sheets, which, warp);
+    for (int which = 0; which < 2; which++, at.advance(SLOTS)) fill_slot(at, sheets, which);
   }
 }
 
@@ -68,8 +71,7 @@ struct Flash {
     wgmma<KEYS, Pair, false, false>(scores, queries[0], describe_slabs(keys));
 #pragma unroll
     for (int step = 1; step < STEPS; step++) {
-      wgmma<KEYS, Pair>(scores, queries[step],
-                                  describe_slabs(keys) + (step / 4 * SLAB_BYTES + step % 4 * 32) / 16);
+      wgmma<KEYS, Pair>(scores, queries[step], describe_slabs(keys) + (step / 4 * SLAB_BYTES + step % 4 * 32) / 16);
     }
     end_product_group();
 #else
@@ -114,8 +116,7 @@ struct Flash {
     if (masked) {
 #pragma unroll
       for (int i = 0; i < KEYS / 2; i++) {
-        if (round * KEYS + i / 4 * 8 + lane_index() % 4 * 2 + i % 2 > positions[i / 2 % 2])
-          scores[i] = -infinity();
+        if (round * KEYS + i / 4 * 8 + lane_index() % 4 * 2 + i % 2 > positions[i / 2 % 2]) scores[i] = -infinity();
       }
     }
 #pragma unroll
@@ -225,7 +226,7 @@ KERNEL(AttentionArgs, (WARPS + COPYING_WARPS) * 32, 1) {
   const int warp = warp_index(), kv_head = blockIdx.x % KV_HEADS;
   const QueryBlock block = args.step->query_blocks[blockIdx.x / KV_HEADS];
   const int last_position = block.position + (block.end_query - 1) / GROUP_HEADS;
-  ring.init(warp, WARPS, Cache::IS_SLABS ? Ring::FILL_ARRIVALS : COPYING_WARPS);
+  ring.init(warp, WARPS, Cache::IS_SLABS ? SheetFillers::ARRIVALS : COPYING_WARPS);
   fence_for_async_units();
   __syncthreads();
   await_previous_launch();
@@ -234,8 +235,8 @@ KERNEL(AttentionArgs, (WARPS + COPYING_WARPS) * 32, 1) {
     attend(args, block, kv_head, last_position / KEYS + 1, warp);
   } else {
     give_registers();
-    const auto stream = [&] { stream_sheets(args, block, kv_head, last_position, warp - WARPS); };
+    const auto stream = [&] { stream_sheets(args, block, kv_head, last_position); };
     if (!Cache::IS_SLABS) stream();
-    if (Cache::IS_SLABS && warp == WARPS) Ring::as_filler(stream);
+    if (Cache::IS_SLABS) SheetFillers::run(warp, stream);
   }
 }

@@ -1,16 +1,20 @@
-// Matmul for many rows, at the speed of the tensor cores. Constants: WARPS, STRIPS, ROWS, SLOT_SLABS, Kinds, Epilogue.
+// Matmul for many rows, at the speed of the tensor cores.
+// Constants: BLOCKS, WARPS, STRIPS, ROWS, SLOT_SLABS, Kinds, Epilogue.
 //
-// A persistent block computes *patches* of ROWS rows by WARPS * STRIPS strips. One warp fills a ring with a tile of
-// each strip, and another fills a second ring with SLOT_SLABS slabs of the operand at a time. The first WARPS warps
-// each decode STRIPS strips into registers, as operand A. With wgmma they decode the next few octets while the last are
-// multiplied.
+// A persistent cluster of BLOCKS blocks computes *patches* of ROWS rows. The first WARPS warps of each block decode
+// STRIPS strips each into registers, as operand A; with wgmma they decode the next few octets while the last are
+// multiplied. The other warps fill two rings: one with a tile of each strip, and one with SLOT_SLABS slabs of the
+// operand at a time, which the cluster reads once for all its blocks.
 #include "epilogue.cuh"
 #include "matrix.cuh"
 #include "wgmma.cuh"
 #include "work_share.cuh"
 
-constexpr int PATCH_STRIPS = WARPS * STRIPS, SLAB_BYTES = ROWS * SLAB_ROW_BYTES;
+constexpr int BLOCK_STRIPS = WARPS * STRIPS, SLAB_BYTES = ROWS * SLAB_ROW_BYTES;
 constexpr int SLOT_OCTETS = SLOT_SLABS * 2, GROUP_OCTETS = HAS_WGMMA && STRIPS == 1 ? 2 : 1;
+
+using WeightFillers = Fillers<WARPS, 2>;
+using OperandFillers = Fillers<WARPS + 2, 2>;
 
 // The operand's ring comes first, as its slabs need the most alignment.
 struct Rings {
@@ -18,18 +22,24 @@ struct Rings {
   Ring &weights, &operand;
 
   DEVICE u8* operand_slot(int slot) const { return memory + slot * (SLOT_SLABS * SLAB_BYTES); }
-  DEVICE u8* weight_slot(const TiledArgs& args, int slot) const { return operand_slot(args.operand_slots) + slot * args.weight_slot_bytes; }
+  DEVICE u8* weight_slot(const TiledArgs& args, int slot) const {
+    return operand_slot(args.operand_slots) + slot * args.weight_slot_bytes;
+  }
 };
 
-// Patches that run together share their weights.
+// Patches go through every strip for one *band* of rows, whose operand stays in the L2 cache, and then the next band.
 struct Patch {
-  const Part& part;
+  const Part* part;
+  // Of this block.
   int first_strip, first_row;
 
-  DEVICE Patch(const TiledArgs& args, u32 index)
-      : part(part_of(args.matmul, index / args.row_patches)),
-        first_strip((index / args.row_patches - part.first_unit) * PATCH_STRIPS),
-        first_row(index % args.row_patches * ROWS) {}
+  DEVICE Patch(const TiledArgs& args, u32 index) {
+    const u32 band = index / args.band_patches, within = index % args.band_patches;
+    const u32 rows = smaller<u32>(args.band_rows, args.row_patches - band * args.band_rows), unit = within / rows;
+    part = &part_of(args.matmul, unit);
+    first_strip = ((unit - part->first_unit) * BLOCKS + blockIdx.x % BLOCKS) * BLOCK_STRIPS;
+    first_row = (band * args.band_rows + within - unit * rows) * ROWS;
+  }
 };
 
 DEVICE void stream_weights(const TiledArgs& args, const Rings& rings) {
@@ -37,12 +47,14 @@ DEVICE void stream_weights(const TiledArgs& args, const Rings& rings) {
   Cursor at;
   for (Work work; share.next(work);) {
     const Patch patch(args, work.patch);
-    const Matrix matrix = patch.part.matrix;
-    const int strips = smaller(PATCH_STRIPS, matrix.strips - patch.first_strip);
+    const Matrix matrix = patch.part->matrix;
+    const int strips = smaller(BLOCK_STRIPS, matrix.strips - patch.first_strip);
 #pragma unroll 1
     for (int tile = work.first_tile; tile < work.end_tile; tile++, at.advance(args.weight_slots)) {
-      Fill(rings.weights, at).copy(rings.weight_slot(args, at.slot), tile_of(matrix, patch.first_strip, tile), strips * bytes_of(matrix, tile),
-                       args.row_patches == 1 ? Reads::ONCE : Reads::AGAIN);
+      Fill<WeightFillers> fill(rings.weights, at);
+      if (strips <= 0) continue;
+      fill.copy(rings.weight_slot(args, at.slot), tile_of(matrix, patch.first_strip, tile),
+                strips * bytes_of(matrix, tile), args.row_patches == 1 ? Reads::ONCE : Reads::AGAIN);
     }
   }
 }
@@ -55,15 +67,16 @@ DEVICE void stream_operand(const TiledArgs& args, const Rings& rings) {
   await_previous_launch();
   Cursor at;
   for (Work work; share.next(work);) {
-    const int first_row = work.patch % args.row_patches * ROWS, bytes = smaller(ROWS, x.rows - first_row) * SLAB_ROW_BYTES;
+    const int first_row = Patch(args, work.patch).first_row, bytes = smaller(ROWS, x.rows - first_row) * SLAB_ROW_BYTES;
     const u8* first = x.operand + first_row * SLAB_ROW_BYTES;
 #pragma unroll 1
     for (int slab = work.first_tile * 4; slab < work.end_tile * 4; slab += SLOT_SLABS, at.advance(args.operand_slots)) {
       // Past the end of a row the weights are zero, and any finite operand will do.
       const u8* from = first + u64(slab_stride) * u32(slab < slabs ? slab : slab - 2);
-      Fill fill(rings.operand, at);
+      Fill<OperandFillers> fill(rings.operand, at);
 #pragma unroll
-      for (int i = 0; i < SLOT_SLABS; i++) fill.copy(rings.operand_slot(at.slot) + i * SLAB_BYTES, from + i * slab_stride, bytes, Reads::AGAIN);
+      for (int i = 0; i < SLOT_SLABS; i++)
+        fill.copy_together<BLOCKS>(rings.operand_slot(at.slot) + i * SLAB_BYTES, from + i * slab_stride, bytes);
     }
   }
 }
@@ -131,7 +144,7 @@ struct Multiplier {
         multiply_octets(a, octet % SLOT_OCTETS);
         if (octet == Weights::LAST_SPAN_LOADED * 4) rings.weights.release(weights_at.slot);
         await_products<1>();
-        if (octet % SLOT_OCTETS == 0 && in_use >= 0) rings.operand.release(in_use);
+        if (octet % SLOT_OCTETS == 0 && in_use >= 0) rings.operand.release<BLOCKS>(in_use);
         if ((octet + GROUP_OCTETS) % SLOT_OCTETS == 0) {
           in_use = operand_at.slot;
           operand_at.advance(args.operand_slots);
@@ -140,7 +153,7 @@ struct Multiplier {
     }
     await_products<0>();
     pin(sums);
-    rings.operand.release(in_use);
+    rings.operand.release<BLOCKS>(in_use);
   }
 
   DEVICE void finish(const Patch& patch, int strip) {
@@ -148,8 +161,8 @@ struct Multiplier {
     // has 2.
     constexpr int BATCH = ROWS == 32 || !HAS_WGMMA ? 4 : 8;
     const int index = patch.first_strip + warp * STRIPS + strip, own_row = patch.first_row + lane_index() % 4 * 2;
-    if (index >= patch.part.matrix.strips) return;
-    const Epilogue epilogue(patch.part, index, lane_index() / 4, own_row);
+    if (index >= patch.part->matrix.strips) return;
+    const Epilogue epilogue(*patch.part, index, lane_index() / 4, own_row);
     const RowScale* scales = args.matmul.x.scales;
 #pragma unroll
     for (int first = 0; first < ROWS / 8; first += BATCH) {
@@ -170,7 +183,7 @@ struct Multiplier {
     }
     if (index > 0) return;
     for (int row = patch.first_row + lane_index(); row < patch.first_row + ROWS; row += 32) {
-      Epilogue::store_scale(patch.part, row, scales[row]);
+      Epilogue::store_scale(*patch.part, row, scales[row]);
     }
   }
 
@@ -180,14 +193,15 @@ struct Multiplier {
     for (Work work; share.next(work);) {
       const Patch patch(args, work.patch);
       const int first_strip = patch.first_strip + warp * STRIPS;
-      if (first_strip + STRIPS <= patch.part.matrix.strips) prefetch_to_l2(patch.part.matrix.factors + first_strip * 8, STRIPS * 8 * sizeof(f32x2));
-      Kinds::with(patch.part.kind, [&](auto weights) {
+      if (first_strip + STRIPS <= patch.part->matrix.strips)
+        prefetch_to_l2(patch.part->matrix.factors + first_strip * 8, STRIPS * 8 * sizeof(f32x2));
+      Kinds::with(patch.part->kind, [&](auto weights) {
 #pragma unroll
         for (f32& sum : sums) sum = 0;
         pin(sums);
         multiply<decltype(weights)>(work);
       });
-      if (!share.join<WARPS>(work, warp, sums)) continue;
+      if (!share.join<BLOCKS * WARPS>(work, blockIdx.x % BLOCKS * WARPS + warp, sums)) continue;
 #pragma unroll
       for (int strip = 0; strip < STRIPS; strip++) finish(patch, strip);
     }
@@ -202,16 +216,18 @@ KERNEL(TiledArgs, (WARPS + 4) * 32, 1) {
   Ring* both = held(barriers);
   const Rings rings{held(memory), both[0], both[1]};
   Kinds::load_tables(threadIdx.x, blockDim.x);
-  rings.weights.init(warp, WARPS);
-  rings.operand.init(warp, WARPS);
+  rings.weights.init(warp, WARPS, WeightFillers::ARRIVALS);
+  rings.operand.init(warp, BLOCKS * WARPS, OperandFillers::ARRIVALS);
   fence_for_async_units();
-  __syncthreads();
+  sync_cluster<BLOCKS>();
   if (warp < WARPS) {
     take_registers<WARPS>();
     Multiplier{args, rings, warp}.run();
+    // A block must outlast the other's arrivals at its barriers.
+    if (BLOCKS > 1) sync_cluster<BLOCKS>();
   } else {
     give_registers();
-    if (warp == WARPS) Ring::as_filler([&] { stream_weights(args, rings); });
-    if (warp == WARPS + 1) Ring::as_filler([&] { stream_operand(args, rings); });
+    WeightFillers::run(warp, [&] { stream_weights(args, rings); });
+    OperandFillers::run(warp, [&] { stream_operand(args, rings); });
   }
 }

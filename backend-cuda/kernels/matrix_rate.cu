@@ -9,7 +9,7 @@ DEVICE u32 random_pair(u32 index) {
 }
 
 KERNEL(CopyArgs, THREADS, 1) {
-  __shared__ __align__(1024) u32 slab[COLUMNS * SLAB_ROW_BYTES / 4];
+  [[maybe_unused]] __shared__ __align__(1024) u32 slab[COLUMNS * SLAB_ROW_BYTES / 4];
   for (int i = threadIdx.x; i < sizeof(slab) / 4; i += THREADS) slab[i] = random_pair(i);
   fence_for_async_units();
   __syncthreads();

@@ -1,4 +1,4 @@
-// Rings of shared memory that one warp fills while others read. Bulk copies serve from sm_90, `cp.async` from sm_80,
+// Rings of shared memory that some warps fill while others read. Bulk copies serve from sm_90, `cp.async` from sm_80,
 // and plain loads with a counter for a barrier before that, so kernels are written once for all three.
 #pragma once
 #include "args.cuh"
@@ -34,11 +34,15 @@ DEVICE void prefetch_to_l2(const void* from, u32 bytes) {
   }
 }
 
-// Waits for the first `warps` warps of the block.
-DEVICE void sync_first_warps(int warps) { asm volatile("bar.sync 1, %0;" ::"r"(warps * 32) : "memory"); }
+// Some warps of the block meet at a numbered barrier.
+DEVICE void sync_warps(int barrier, int warps) {
+  asm volatile("bar.sync %0, %1;" ::"r"(barrier), "r"(warps * 32) : "memory");
+}
 
 // A word that blocks of two launches share. It is only advice, and orders nothing.
-DEVICE void set_signal(u32* word, u32 value) { asm volatile("st.relaxed.gpu.global.u32 [%0], %1;" ::"l"(word), "r"(value)); }
+DEVICE void set_signal(u32* word, u32 value) {
+  asm volatile("st.relaxed.gpu.global.u32 [%0], %1;" ::"l"(word), "r"(value));
+}
 
 DEVICE u32 signal(const u32* word) {
   u32 value;
@@ -77,6 +81,17 @@ DEVICE void fence_for_async_units() {
 #endif
 }
 
+// The threads of all BLOCKS blocks of a cluster meet.
+template <int BLOCKS>
+DEVICE void sync_cluster() {
+  if constexpr (BLOCKS == 1) {
+    __syncthreads();
+  } else {
+    asm volatile("fence.mbarrier_init.release.cluster; barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::
+                     : "memory");
+  }
+}
+
 class alignas(8) Barrier {
  public:
   DEVICE void init(u32 arrivals) {
@@ -96,10 +111,19 @@ class alignas(8) Barrier {
 #endif
   }
 
-  // One arrival for the whole warp.
+  // One arrival for the whole warp, at this barrier in each of a cluster's BLOCKS blocks.
+  template <int BLOCKS = 1>
   DEVICE void arrive_as_warp() {
     __syncwarp();
-    if (lane_index() == 0) arrive();
+    if constexpr (BLOCKS == 1) {
+      if (lane_index() == 0) arrive();
+    } else if (lane_index() < BLOCKS) {
+      asm volatile(
+          "{.reg .b32 at; mapa.shared::cluster.u32 at, %0, %1; mbarrier.arrive.shared::cluster.b64 _, [at];}" ::"r"(
+              address()),
+          "r"(lane_index())
+          : "memory");
+    }
   }
 
   // Waits for the end of the phase with this parity. A new barrier counts as having ended phase 1.
@@ -112,12 +136,12 @@ class alignas(8) Barrier {
         : "memory");
 #elif TIER >= 80
     asm volatile(
-        "{.reg .pred done; AGAIN: mbarrier.test_wait.parity.shared.b64 done, [%0], %1; @!done nanosleep.u32 20;"
-        "@!done bra AGAIN;}" ::"r"(address()),
+        "{.reg .pred done; AGAIN: mbarrier.test_wait.parity.shared.b64 done, [%0], %1; @!done bra AGAIN;}" ::"r"(
+            address()),
         "r"(parity)
         : "memory");
 #else
-    while (*const_cast<const volatile u32*>(state) / state[1] % 2 == parity) __nanosleep(20);
+    while (*const_cast<const volatile u32*>(state) / state[1] % 2 == parity) continue;
     __threadfence_block();
     __syncwarp();
 #endif
@@ -142,13 +166,35 @@ struct Cursor {
   }
 };
 
+// The warps that fill a ring. Where there are bulk copies, one thread of the first is enough.
+template <int FIRST_WARP, int WARPS>
+struct Fillers {
+  static constexpr int THREADS = WARPS * 32, ARRIVALS = TIER >= 90 ? 1 : TIER >= 80 ? THREADS : WARPS;
+
+  static DEVICE u32 thread() { return threadIdx.x - FIRST_WARP * 32; }
+
+  // Runs `fill` in the threads that are to make `Fill`s.
+  template <class Work>
+  static DEVICE void run(int warp, Work fill) {
+#if TIER >= 90
+    if (warp != FIRST_WARP) return;
+    u32 elected;
+    asm volatile("{.reg .pred p; elect.sync _|p, -1; selp.b32 %0, 1, 0, p;}" : "=r"(elected));
+    if (elected) fill();
+#else
+    if (warp >= FIRST_WARP && warp < FIRST_WARP + WARPS) fill();
+#endif
+#if TIER >= 80 && TIER < 90
+    asm volatile("cp.async.wait_all;" ::: "memory");
+#endif
+  }
+};
+
 // The barriers of a ring. Its memory is the kernel's to lay out.
 class Ring {
  public:
-  static constexpr int FILL_ARRIVALS = TIER >= 80 && TIER < 90 ? 32 : 1;
-
   // The block calls this, and then meets. A warp sets up barriers one at a time, and slowly, so each takes one slot.
-  DEVICE void init(int warp, int reading_warps, int fill_arrivals = FILL_ARRIVALS) {
+  DEVICE void init(int warp, int reading_warps, int fill_arrivals) {
     if (warp < RING_SLOTS && lane_index() == 0) {
       full[warp].init(fill_arrivals);
       empty[warp].init(reading_warps);
@@ -157,7 +203,11 @@ class Ring {
 
   DEVICE void await_full(Cursor at) const { full[at.slot].wait(at.parity); }
   DEVICE void await_empty(Cursor at) const { empty[at.slot].wait(at.parity ^ 1); }
-  DEVICE void release(int slot) { empty[slot].arrive_as_warp(); }
+
+  template <int BLOCKS = 1>
+  DEVICE void release(int slot) {
+    empty[slot].arrive_as_warp<BLOCKS>();
+  }
 
   // For a slot that warps fill with their own stores.
   DEVICE void mark_filled(int slot) {
@@ -165,51 +215,59 @@ class Ring {
     full[slot].arrive_as_warp();
   }
 
-  // Runs `copy` in those threads of one warp that are to make `Fill`s.
-  template <class Copy>
-  static DEVICE void as_filler(Copy copy) {
-#if TIER >= 90
-    u32 elected;
-    asm volatile("{.reg .pred p; elect.sync _|p, -1; selp.b32 %0, 1, 0, p;}" : "=r"(elected));
-    if (elected) copy();
-#else
-    copy();
-#endif
-#if TIER >= 80 && TIER < 90
-    asm volatile("cp.async.wait_all;" ::: "memory");
-#endif
-  }
-
  private:
+  template <class>
   friend class Fill;
   Barrier full[RING_SLOTS], empty[RING_SLOTS];
 };
 
 // The copies that fill one slot of a ring. It waits for the slot to be free, and its end commits them.
+template <class Team>
 class Fill {
  public:
   DEVICE Fill(Ring& ring, Cursor at) : barrier(ring.full[at.slot]) { ring.await_empty(at); }
 
   DEVICE void copy(u8* to, const u8* from, u32 bytes, Reads reads) {
 #if TIER >= 90
-    asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, [%3], %4;" ::"r"(shared_address(to)), "l"(from), "r"(bytes), "r"(barrier.address()), "l"(cache_policy(reads)) : "memory");
+    asm volatile(
+        "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, [%3], %4;" ::
+            "r"(shared_address(to)),
+        "l"(from), "r"(bytes), "r"(barrier.address()), "l"(cache_policy(reads))
+        : "memory");
     total += bytes;
 #elif TIER >= 80
-#pragma unroll 8
-    for (u32 offset = lane_index() * 16; offset < bytes; offset += 512) copy_chunk(to + offset, from + offset);
+#pragma unroll 4
+    for (u32 offset = Team::thread() * 16; offset < bytes; offset += STRIDE) copy_chunk(to + offset, from + offset);
 #else
     // Loads go in batches, to keep many in flight.
     constexpr int BATCH = 12;
-    for (u32 first = lane_index() * 16; first < bytes; first += BATCH * 512) {
+    for (u32 first = Team::thread() * 16; first < bytes; first += BATCH * STRIDE) {
       Chunk chunks[BATCH];
 #pragma unroll
-      for (int i = 0; i < BATCH; i++) chunks[i] = *reinterpret_cast<const Chunk*>(from + smaller(first + i * 512, bytes - 16));
+      for (int i = 0; i < BATCH; i++)
+        chunks[i] = *reinterpret_cast<const Chunk*>(from + smaller(first + i * STRIDE, bytes - 16));
 #pragma unroll
       for (int i = 0; i < BATCH; i++) {
-        if (first + i * 512 < bytes) *reinterpret_cast<Chunk*>(to + first + i * 512) = chunks[i];
+        if (first + i * STRIDE < bytes) *reinterpret_cast<Chunk*>(to + first + i * STRIDE) = chunks[i];
       }
     }
 #endif
+  }
+
+  // A copy that all BLOCKS blocks of a cluster make. Each reads a share of it, for them all.
+  template <int BLOCKS>
+  DEVICE void copy_together(u8* to, const u8* from, u32 bytes) {
+    if constexpr (BLOCKS == 1) {
+      copy(to, from, bytes, Reads::AGAIN);
+    } else {
+      const u32 share = bytes / BLOCKS, offset = blockIdx.x % BLOCKS * share;
+      asm volatile(
+          "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster [%0], [%1], %2, [%3], "
+          "%4;" ::"r"(shared_address(to + offset)),
+          "l"(from + offset), "r"(share), "r"(barrier.address()), "h"(u16((1 << BLOCKS) - 1))
+          : "memory");
+      total += bytes;
+    }
   }
 
   DEVICE ~Fill() {
@@ -223,6 +281,7 @@ class Fill {
   }
 
  private:
+  static constexpr u32 STRIDE = Team::THREADS * 16;
   Barrier& barrier;
   u32 total = 0;
 
@@ -236,13 +295,3 @@ class Fill {
     return policy;
   }
 };
-
-// TUNE
-DEVICE void stamp(u64* trace, int which) {
-#ifdef TRACE
-  u64 now;
-  asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(now)::"memory");
-  if (which == 7) asm volatile("{.reg .b32 s; mov.u32 s, %%smid; cvt.u64.u32 %0, s;}" : "=l"(now));
-  if (blockIdx.x < 132) trace[blockIdx.x * 8 + which] = now;
-#endif
-}

@@ -48,7 +48,8 @@ template <int WARPS, int BLOCKS_PER_SM = 1>
 DEVICE void take_registers() {
 #if HAS_WGMMA
   constexpr int AT_LAUNCH = 2048 / BLOCKS_PER_SM / (WARPS + 4) / 8 * 8;
-  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"((AT_LAUNCH * (WARPS + 4) - 4 * COPYING_REGISTERS) / WARPS / 8 * 8));
+  asm volatile(
+      "setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"((AT_LAUNCH * (WARPS + 4) - 4 * COPYING_REGISTERS) / WARPS / 8 * 8));
 #endif
 }
 
@@ -57,7 +58,7 @@ DEVICE void take_registers() {
 // Describes slabs in shared memory. Only a TRANSPOSED operand spans several, and needs the distance between them.
 DEVICE u64 describe_slabs(u32 address, u64 slab_bytes = 16) {
   constexpr u64 EIGHT_ROWS = 8 * SLAB_ROW_BYTES / 16, SWIZZLE_128 = 1;
-  return address / 16 | slab_bytes / 16 << 16 | EIGHT_ROWS << 32 | SWIZZLE_128 << 62;
+  return address / 16 % (1 << 14) | slab_bytes / 16 << 16 | EIGHT_ROWS << 32 | SWIZZLE_128 << 62;
 }
 
 // clang-format off

@@ -1,6 +1,6 @@
-// How persistent blocks divide the patches of a matmul's result.
+// How persistent *workers*, each a cluster of BLOCKS blocks, divide the patches of a matmul's result.
 //
-// Whole patches go round the blocks. The patches that would leave SMs idle in the last round are cut along the sum
+// Whole patches go round the workers. The patches that would leave SMs idle in the last round are cut along the sum
 // instead, into equal shares. Whoever has a patch's first tiles adds the others' sums in order, so no atomic is needed.
 #pragma once
 #include "pipeline.cuh"
@@ -12,11 +12,11 @@ struct Work {
 
 class WorkShare {
  public:
-  // Blocks only wait for those with a lower index, which were started first.
+  // A worker only waits for blocks with a lower index, which were started first.
   explicit DEVICE WorkShare(const TiledArgs& args)
       : args(args),
         depth(divide_up(args.matmul.x.width, TILE_COLUMNS)),
-        worker(gridDim.x - 1 - blockIdx.x),
+        worker((gridDim.x - 1 - blockIdx.x) / BLOCKS),
         patch(worker),
         at(start(worker)),
         stop(start(worker + 1)) {}
@@ -24,7 +24,7 @@ class WorkShare {
   DEVICE bool next(Work& work) {
     if (patch < args.whole_patches) {
       work = {patch, 0, depth};
-      patch += gridDim.x;
+      patch += gridDim.x / BLOCKS;
       return true;
     }
     const int first = at % depth;

@@ -17,10 +17,8 @@ castiron_gpu::device_structs! {
         tile_lanes: i32,
         slots: i32,
         slots_in_flight: i32,
-        lead: i32,
 
-        defer: i32, // TUNE
-        trace: Address<u64>, // TUNE
+
         /// Shared memory holds the tile lanes' sums, then the operand if the block makes it, then the ring.
         ring_offset: i32,
         slot_bytes: i32,
@@ -34,7 +32,10 @@ castiron_gpu::device_structs! {
         partial_sums: Address<f32>,
         flags: Address<u32>,
         row_patches: i32,
-        /// The first patches are computed whole. The rest are cut into equal shares for `sharers` blocks.
+        /// The patches of rows in a band, and all of a band's patches.
+        band_rows: i32,
+        band_patches: i32,
+        /// The first patches are computed whole. The rest are cut into equal shares for `sharers` workers.
         whole_patches: i32,
         cut_patches: i32,
         sharers: i32,

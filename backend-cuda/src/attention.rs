@@ -6,7 +6,7 @@ use castiron_gpu::{
 };
 use castiron_graph::{CacheType, PAGE_POSITIONS};
 
-use crate::{args::RING_SLOTS, kernels::DECLARED_SHARED_BYTES, target::Target, tune};
+use crate::{args::RING_SLOTS, kernels::DECLARED_SHARED_BYTES, target::Target};
 
 /// Wider heads would not fit in registers.
 const WIDEST_HEAD: usize = 256;
@@ -31,7 +31,7 @@ impl FlashAttention {
     pub(crate) fn new(target: Target, shape: AttentionShape, set: &mut KernelSet) -> Option<Self> {
         let head_bytes = shape.padded_dim() * size_of::<u16>();
         // wgmma reaches its full rate with 128 keys, if the registers can hold their scores.
-        let pages = if target.has_wgmma && shape.padded_dim() <= 128 { tune("TUNE_PAGES", 2) } else { 1 };
+        let pages = if target.has_wgmma && shape.padded_dim() <= 128 { 2 } else { 1 };
         let (slot_bytes, warp_bytes) = (pages * PAGE_POSITIONS * head_bytes, 2 * WARP_ROWS * head_bytes);
         let slots = ((target.shared_bytes - DECLARED_SHARED_BYTES) / slot_bytes).min(RING_SLOTS);
         let lacks_type = shape.cache_type == CacheType::Bf16 && target.tier < 80;
@@ -39,7 +39,7 @@ impl FlashAttention {
             return None;
         }
         // The kernel declares 8 queries, a key and a value.
-        let room = if target.tier >= 80 { target.half_shared_bytes() } else { target.shared_bytes };
+        let room = if target.tier >= 80 { target.half_shared_bytes(false) } else { target.shared_bytes };
         let decode_shared_bytes = room - DECLARED_SHARED_BYTES - 10 * head_bytes;
         let decode_warps = (decode_shared_bytes / warp_bytes).min(MOST_DECODE_WARPS);
         Some(Self {
@@ -69,11 +69,7 @@ impl FlashAttention {
         let batches = (span.position + 1).div_ceil(WARP_ROWS);
         let rounds = batches.div_ceil(self.decode_warps);
         // Joining splits costs about as much as two more rounds.
-        let count = if rounds <= tune("TUNE_ROUNDS", 3) {
-            1
-        } else {
-            rounds.div_ceil(tune("TUNE_SPLIT", 2)).min((multiprocessors / self.teams()).max(1))
-        };
+        let count = if rounds <= 3 { 1 } else { rounds.div_ceil(2).min((multiprocessors / self.teams()).max(1)) };
         let (first_of_row, boundary) =
             (splits.len() as i32, |index: usize| (batches * index / count * WARP_ROWS).min(span.position + 1));
         splits.extend((0..count).map(|index| Split {

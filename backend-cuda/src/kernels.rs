@@ -1,5 +1,8 @@
 //! Which kernels a target runs.
 
+#[cfg(test)]
+mod tests;
+
 use castiron_gpu::{
     AttentionKernels, AttentionShape, Context, Kernel, KernelSet, Kernels, Launch, MatmulKernels, MatmulShape,
     MatrixRate, Portable,

@@ -70,7 +70,3 @@ fn kernel_cache(target: Target, options: &Options, driver: Option<(u32, u32)>) -
     let declarations = format!("constexpr int RING_SLOTS = {};\n{}", args::RING_SLOTS, args::declarations());
     KernelCache::new(Box::new(compiler), Sources::new(&KERNEL_FILES, &declarations), options.cache.clone())
 }
-
-pub(crate) fn tune(name: &str, default: usize) -> usize {
-    std::env::var(name).ok().and_then(|value| value.parse().ok()).unwrap_or(default)
-}

@@ -149,16 +149,14 @@ impl NvrtcCompiler {
 
 impl Compiler for NvrtcCompiler {
     fn options(&self) -> Vec<String> {
-        let mut options = vec![
+        vec![
             format!("--gpu-architecture={}", architecture_name(self.target.architecture)),
             format!("-DTIER={}", self.target.tier),
             format!("-DHAS_WGMMA={}", u8::from(self.target.has_wgmma)),
             "--std=c++17".into(),
             "--device-as-default-execution-space".into(),
             "--ptxas-options=--warn-on-spills".into(),
-        ];
-        options.extend(std::env::var("TUNE_DEFINES").iter().flat_map(|all| all.split_whitespace().map(String::from)));
-        options
+        ]
     }
 
     fn compile(&self, kernel: &Kernel, sources: &Sources) -> Result<Vec<u8>> {
@@ -168,10 +166,7 @@ impl Compiler for NvrtcCompiler {
             .compile(kernel, sources, &self.options())
             .map_err(|problem| Error::Device(format!("NVRTC cannot compile {}: {problem}", kernel.name())))?;
         if !log.is_empty() {
-            if self.driver.is_none() {
-                eprintln!("{}: {log}", kernel.name());
-            } // TUNE
-            tracing::warn!("NVRTC on {}: {log}", kernel.name());
+            tracing::debug!("NVRTC on {}: {log}", kernel.name());
         }
         Ok(cubin)
     }

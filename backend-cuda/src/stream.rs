@@ -1,7 +1,7 @@
 //! Lays out launches of `matmul_stream.cu`.
 
 use castiron_gpu::{
-    Context, KernelId, KernelSet, Launch, MatmulShape, TILE_COLUMNS,
+    Context, Kernel, KernelId, KernelSet, Launch, MatmulShape, TILE_COLUMNS,
     args::{MatmulArgs, Preparation},
 };
 
@@ -9,7 +9,6 @@ use crate::{
     args::{RING_SLOTS, StreamArgs},
     kernels::DECLARED_SHARED_BYTES,
     target::Target,
-    tune,
 };
 
 /// The most rows that it takes.
@@ -18,6 +17,8 @@ pub(crate) const MOST_ROWS: usize = 16;
 const WARPS: usize = 8;
 /// The most tiles of an f32 row that a warp holds while it makes the operand.
 const MOST_HELD: usize = 4;
+/// Enough weights on their way to each SM to keep memory busy.
+const BYTES_IN_FLIGHT: usize = 28 << 10;
 const OPERAND_TILE_BYTES: usize = TILE_COLUMNS * size_of::<u16>();
 /// A warp's sums for 8 rows.
 const SUMS_BYTES: usize = 16 * 8 * size_of::<f32>();
@@ -59,11 +60,12 @@ pub(crate) struct StreamMatmul {
 impl StreamMatmul {
     pub(crate) fn new(target: Target, shape: &MatmulShape, set: &mut KernelSet) -> Self {
         let mut add = |groups: usize, held: usize| {
-            let kernel = shape.skeleton("matmul_stream").label(if held > 0 { 1 } else { groups * 8 });
+            let kernel = shape.skeleton(Kernel::new("matmul_stream")).label(if held > 0 { 1 } else { groups * 8 });
             set.add(kernel.constant("WARPS", WARPS).constant("ROW_GROUPS", groups).constant("HELD", held))
         };
         let (held, declared) = (shape.parts[0].tiles().div_ceil(WARPS), DECLARED_SHARED_BYTES + shape.table_bytes());
-        let half = if target.starts_early() { target.half_shared_bytes() } else { target.shared_bytes };
+        let half =
+            if target.starts_early() { target.half_shared_bytes(shape.may_prepare) } else { target.shared_bytes };
         Self {
             shape: shape.clone(),
             kernels: [add(1, 0), add(2, 0)],
@@ -102,8 +104,7 @@ impl StreamMatmul {
             3 * weights + tiles.min(WARPS * MOST_HELD) * OPERAND_TILE_BYTES <= self.half_bytes
                 && widest <= self.whole_bytes
         };
-        let most = WARPS;
-        let all = (1..=most).flat_map(|strips| (1..=most / strips).map(move |tiles| Lanes { strips, tiles }));
+        let all = (1..=WARPS).flat_map(|strips| (1..=WARPS / strips).map(move |tiles| Lanes { strips, tiles }));
         all.filter(fits)
             .min_by_key(|lanes| (lanes.clocks(strips, tiles), lanes.warps()))
             .unwrap_or(Lanes { strips: 1, tiles: 1 })
@@ -123,23 +124,18 @@ impl StreamMatmul {
         let (operand_offset, weight_slot_bytes) = (lanes.sums_bytes(rows), lanes.warps() * self.shape.tile_bytes());
         let slots_in =
             |bytes: usize| (bytes - operand_offset - resident_bytes) / (weight_slot_bytes + operand_slot_bytes);
-        let shared_bytes =
-            if slots_in(self.half_bytes) >= tune("TUNE_HALF", 3) { self.half_bytes } else { self.whole_bytes };
+        let shared_bytes = if slots_in(self.half_bytes) >= 2 { self.half_bytes } else { self.whole_bytes };
         let slots = slots_in(shared_bytes).min(RING_SLOTS);
-        let defer = tune("TUNE_DEFER", 1) == 1;
+
         let args = StreamArgs {
             matmul,
             how: prepare.unwrap_or_default(),
             loading: context.signals,
             previous_loading: context.previous_signals,
-            defer: defer.into(),
-            trace: context.trace,
             strip_lanes: lanes.strips as i32,
             tile_lanes: lanes.tiles as i32,
             slots: slots as i32,
-            slots_in_flight: (tune("TUNE_FLIGHT", 28) << 10).div_ceil(weight_slot_bytes).min(slots) as i32,
-
-            lead: tune("TUNE_LEAD", 0) as i32,
+            slots_in_flight: BYTES_IN_FLIGHT.div_ceil(weight_slot_bytes).max(2).min(slots) as i32,
             ring_offset: (operand_offset + resident_bytes) as i32,
             slot_bytes: (weight_slot_bytes + operand_slot_bytes) as i32,
             operand_offset: if preparing.is_some() { operand_offset } else { weight_slot_bytes } as i32,

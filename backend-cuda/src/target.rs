@@ -7,6 +7,9 @@ pub(crate) const OLDEST: u32 = 75;
 /// The driver's share of an SM's shared memory, for each block.
 const RESERVED_SHARED_BYTES: usize = 1 << 10;
 
+/// More than the slack in any bound on the shared memory that a kernel declares.
+const UNEVENNESS: usize = 2 << 10;
+
 /// An architecture, and the features of it that may be used.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Target {
@@ -62,9 +65,13 @@ impl Target {
         self.tier >= 90
     }
 
-    /// The most shared memory with which two blocks fit on an SM.
-    pub(crate) fn half_shared_bytes(&self) -> usize {
-        (self.shared_bytes - RESERVED_SHARED_BYTES) / 2
+    /// Shared memory for a block that shares its SM with one of the next launch or the last.
+    ///
+    /// If two blocks of one launch land on an SM, another SM idles, and every later launch lands the same way. So some
+    /// launches take the `larger` half, of which two do not fit, and set those that follow them right.
+    pub(crate) fn half_shared_bytes(&self, larger: bool) -> usize {
+        let half = (self.shared_bytes - RESERVED_SHARED_BYTES) / 2;
+        if larger { half + UNEVENNESS } else { half - UNEVENNESS }
     }
 }
 

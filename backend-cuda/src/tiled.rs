@@ -1,12 +1,11 @@
 //! Chooses the patches of `matmul_tiled.cu`, and how blocks share them, by a model of their time.
 
-use castiron_gpu::{Context, KernelId, KernelSet, Launch, MatmulShape, args::MatmulArgs};
+use castiron_gpu::{Context, Kernel, KernelId, KernelSet, Launch, MatmulShape, args::MatmulArgs};
 
 use crate::{
     args::{RING_SLOTS, TiledArgs},
     kernels::DECLARED_SHARED_BYTES,
     target::Target,
-    tune,
 };
 
 const SLAB_ROW_BYTES: usize = 128;
@@ -16,9 +15,17 @@ const COPYING_WARPS: usize = 4;
 /// The most blocks on one patch: a warp watches the flags of the others, one for each lane.
 const MOST_SHARERS: usize = 16;
 
-/// The shape of a block's share of the result.
+/// The operand that stays in the L2 cache beside the weights and the results.
+const BAND_BYTES: usize = 16 << 20;
+/// A band with fewer patches of rows would read the weights too often.
+const FEWEST_BAND_ROWS: usize = 4;
+
+/// The shape of a worker's share of the result.
 #[derive(Clone, Copy, Debug)]
 struct Patch {
+    /// In a cluster.
+    blocks: usize,
+    /// For each block.
     warps: usize,
     /// For each warp.
     strips: usize,
@@ -26,18 +33,32 @@ struct Patch {
 }
 
 const fn patch(warps: usize, strips: usize, rows: usize) -> Patch {
-    Patch { warps, strips, rows }
+    Patch { blocks: 1, warps, strips, rows }
 }
 
-const WGMMA_PATCHES: &[Patch] =
-    &[patch(8, 1, 32), patch(8, 1, 64), patch(8, 1, 128), patch(8, 1, 192), patch(8, 1, 256), patch(8, 2, 32)];
+const fn paired(patch: Patch) -> Patch {
+    Patch { blocks: 2, ..patch }
+}
+
+const WGMMA_PATCHES: &[Patch] = &[
+    patch(8, 1, 32),
+    patch(8, 2, 32),
+    patch(8, 1, 64),
+    paired(patch(8, 1, 128)),
+    paired(patch(8, 1, 192)),
+    paired(patch(8, 1, 256)),
+];
 const MMA_PATCHES: &[Patch] = &[patch(8, 1, 32), patch(8, 1, 64), patch(8, 2, 64)];
 /// For wide formats in little shared memory.
-const SMALLEST_PATCH: Patch = patch(4, 1, 64);
+const SMALLEST_PATCH: Patch = patch(4, 1, 32);
 
 impl Patch {
-    fn all_strips(self) -> usize {
+    fn block_strips(self) -> usize {
         self.warps * self.strips
+    }
+
+    fn workers(self, multiprocessors: usize) -> usize {
+        (multiprocessors / self.blocks).max(1)
     }
 
     fn slot_slabs(self) -> usize {
@@ -76,7 +97,7 @@ fn rings(target: Target, shape: &MatmulShape, patch: Patch) -> Option<(usize, us
     let room = target.shared_bytes - DECLARED_SHARED_BYTES - shape.table_bytes().next_multiple_of(1 << 10);
     let fits = |&(operands, weights): &(usize, usize)| {
         operands.max(weights) <= RING_SLOTS
-            && operands * patch.operand_slot_bytes() + weights * patch.all_strips() * shape.tile_bytes() <= room
+            && operands * patch.operand_slot_bytes() + weights * patch.block_strips() * shape.tile_bytes() <= room
     };
     // wgmma frees a slot of the operand only after it has begun on the next.
     let fewest = Some(if target.has_wgmma { (3, 2) } else { (2, 1) }).filter(fits);
@@ -94,9 +115,11 @@ impl TiledMatmul {
     pub(crate) fn new(target: Target, shape: &MatmulShape, set: &mut KernelSet) -> Self {
         let mut variant = |&patch: &Patch| {
             let (operand_slots, weight_slots) = rings(target, shape, patch)?;
+            let cluster = if patch.blocks > 1 { "__cluster_dims__(BLOCKS, 1, 1)" } else { "" };
             let kernel = shape
-                .skeleton("matmul_tiled")
-                .label(format_args!("{}x{}", patch.all_strips() * 16, patch.rows))
+                .skeleton(Kernel::new("matmul_tiled").line(format_args!("#define KERNEL_ATTRIBUTES {cluster}")))
+                .label(format_args!("{}x{}", patch.blocks * patch.block_strips() * 16, patch.rows))
+                .constant("BLOCKS", patch.blocks)
                 .constant("WARPS", patch.warps)
                 .constant("STRIPS", patch.strips)
                 .constant("ROWS", patch.rows)
@@ -112,18 +135,19 @@ impl TiledMatmul {
     }
 
     pub(crate) fn scratch_bytes(&self, multiprocessors: usize) -> usize {
-        let sums = self.variants.iter().map(|variant| variant.patch.all_strips() * 16 * variant.patch.rows);
+        let sums = self.variants.iter().map(|variant| variant.patch.block_strips() * 16 * variant.patch.rows);
         multiprocessors * sums.max().unwrap_or(0) * size_of::<f32>()
     }
 
     fn units(&self, patch: Patch) -> impl Iterator<Item = usize> {
-        self.shape.parts.iter().map(move |part| part.strips.div_ceil(patch.all_strips()))
+        self.shape.parts.iter().map(move |part| part.strips.div_ceil(patch.blocks * patch.block_strips()))
     }
 
     fn schedules(&self, patch: Patch, rows: usize, multiprocessors: usize) -> Vec<Schedule> {
         let patches = self.units(patch).sum::<usize>() * rows.div_ceil(patch.rows);
-        let cut = patches % multiprocessors;
-        let most = multiprocessors.min(cut * self.shape.parts[0].tiles().min(MOST_SHARERS));
+        let workers = patch.workers(multiprocessors);
+        let cut = patches % workers;
+        let most = workers.min(cut * self.shape.parts[0].tiles().min(MOST_SHARERS));
         let cuts = (2..=MOST_SHARERS)
             .map(|each| each * cut)
             .chain([most])
@@ -143,7 +167,7 @@ impl TiledMatmul {
             rows => patch.strips * rows * 16 + 200,
         };
         let epilogue = 2300 + sums * 27;
-        let mut clocks = schedule.whole.div_ceil(multiprocessors) * (tiles * tile + epilogue);
+        let mut clocks = schedule.whole.div_ceil(patch.workers(multiprocessors)) * (tiles * tile + epilogue);
         if schedule.cut > 0 {
             let unaligned = usize::from(!schedule.sharers.is_multiple_of(schedule.cut));
             let others = schedule.sharers / schedule.cut - 1 + unaligned;
@@ -155,29 +179,25 @@ impl TiledMatmul {
 
     pub(crate) fn launch(&self, mut matmul: MatmulArgs, context: &Context) -> Launch {
         let (rows, multiprocessors) = (matmul.x.rows as usize, context.multiprocessors);
-        let (forced, sharing) = (tune("TUNE_PATCH", 99), tune("TUNE_SHARE", 0));
-        let choices =
-            self.variants.iter().enumerate().filter(|(i, _)| forced == 99 || *i == forced).flat_map(|(_, variant)| {
-                let mut all = self.schedules(variant.patch, rows, multiprocessors);
-                match sharing {
-                    1 => all.truncate(1),
-                    2 => all = vec![all[all.len() - 1]],
-                    3 => all = vec![all[all.len().saturating_sub(2)]],
-                    _ => {}
-                }
-                all.into_iter().map(move |schedule| (variant, schedule))
-            });
+        let choices = self.variants.iter().flat_map(|variant| {
+            self.schedules(variant.patch, rows, multiprocessors).into_iter().map(move |schedule| (variant, schedule))
+        });
         let (variant, schedule) = choices
             .min_by_key(|(variant, schedule)| self.clocks(variant.patch, *schedule, multiprocessors))
             .expect("the smallest patch fits in any target's shared memory");
         let patch = variant.patch;
-        matmul.assign_units(self.units(patch));
-        let weight_slot_bytes = patch.all_strips() * self.shape.tile_bytes();
+        let (units, row_patches) = (matmul.assign_units(self.units(patch)), rows.div_ceil(patch.rows));
+        let patch_bytes = patch.rows * matmul.x.width as usize * size_of::<u16>();
+        let bands = row_patches.div_ceil((BAND_BYTES / patch_bytes).max(FEWEST_BAND_ROWS));
+        let band_rows = row_patches.div_ceil(bands);
+        let weight_slot_bytes = patch.block_strips() * self.shape.tile_bytes();
         let args = TiledArgs {
             matmul,
             partial_sums: context.scratch.offset(0),
             flags: context.counters,
-            row_patches: rows.div_ceil(patch.rows) as i32,
+            row_patches: row_patches as i32,
+            band_rows: band_rows as i32,
+            band_patches: (band_rows * units) as i32,
             whole_patches: schedule.whole as i32,
             cut_patches: schedule.cut as i32,
             sharers: schedule.sharers as i32,
@@ -185,7 +205,7 @@ impl TiledMatmul {
             weight_slots: variant.weight_slots as i32,
             weight_slot_bytes: weight_slot_bytes as i32,
         };
-        let blocks = schedule.whole.min(multiprocessors).max(schedule.sharers);
+        let blocks = schedule.whole.min(patch.workers(multiprocessors)).max(schedule.sharers) * patch.blocks;
         Launch {
             shared_bytes: variant.operand_slots * patch.operand_slot_bytes() + variant.weight_slots * weight_slot_bytes,
             ..Launch::new(variant.kernel, [blocks, 1], (patch.warps + COPYING_WARPS) * 32, args)

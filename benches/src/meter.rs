@@ -8,7 +8,7 @@ use serde::Serialize;
 use crate::{Result, work::Work};
 
 /// One sample of an op lasts about this long, which dwarfs the clock's error.
-const SAMPLE: Duration = Duration::from_millis(20);
+const SAMPLE: Duration = Duration::from_millis(4);
 
 /// How timings are taken.
 #[derive(Clone, Copy, Debug)]

@@ -4,7 +4,9 @@
 #include "args.cuh"
 #include "tile.cuh"
 
-DEVICE u32 bytes_of(const Matrix& matrix, int tile) { return tile == matrix.last_tile ? matrix.last_tile_bytes : matrix.tile_bytes; }
+DEVICE u32 bytes_of(const Matrix& matrix, int tile) {
+  return tile == matrix.last_tile ? matrix.last_tile_bytes : matrix.tile_bytes;
+}
 
 DEVICE u8* tile_of(const Matrix& matrix, u32 strip, u32 tile) {
   return matrix.tiles + u64(matrix.strips) * (tile * matrix.tile_bytes) + u64(strip) * bytes_of(matrix, tile);

@@ -95,9 +95,14 @@ DEVICE u32 funnel_shift(u32 low, u32 high, int distance) {
 
 #ifdef __CUDACC__
 
+#ifndef KERNEL_ATTRIBUTES
+#define KERNEL_ATTRIBUTES
+#endif
+
 // Opens a kernel that takes one struct of arguments. The host chooses its name.
-#define KERNEL(Args, ...) \
-  extern "C" __global__ void __launch_bounds__(__VA_ARGS__) KERNEL_NAME(const __grid_constant__ Args args)
+#define KERNEL(Args, ...)                                                     \
+  extern "C" __global__ void KERNEL_ATTRIBUTES __launch_bounds__(__VA_ARGS__) \
+      KERNEL_NAME(const __grid_constant__ Args args)
 
 // The value of the thread whose index differs by `mask`, which is below 32.
 template <class T>
@@ -141,6 +146,8 @@ DEVICE void store_if(bool wanted, f16* to, f16 value) {
 
 // Orders this thread's accesses before and after it, as the whole device sees them.
 DEVICE void fence_device() { asm volatile("fence.acq_rel.gpu;" ::: "memory"); }
+
+constexpr bool STARTS_EARLY = TIER >= 90;
 
 // A kernel may start while the one before it runs. Until this returns it must write nothing, and read only what was
 // final before that one began. The next kernel may start from here on.

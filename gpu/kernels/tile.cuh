@@ -107,11 +107,9 @@ struct HalfTile {
   }
 };
 
-// One lane's weights of a tile, in registers.
-template <class Upper, class Lower>
+// One lane's weights of a tile, in registers. If RAGGED, a row's last tile is short.
+template <class Upper, class Lower, bool RAGGED>
 struct Tile {
-  // Whether a row's last tile can be short.
-  static constexpr bool RAGGED = Upper::RUNS == 1 && Lower::RUNS == 1;
   // The last span for which `load` reads memory.
   static constexpr int LAST_SPAN_LOADED = Upper::RUNS == 2 && Lower::RUNS == 2 ? 0 : 1;
 

@@ -146,7 +146,6 @@ crate::device_structs! {
         values: Address<f32>,
         cache: Address<u8>,
         partials: Address<u8>,
-        trace: Address<u64>, // TUNE
         counters: Address<u32>,
         output: Activations,
         rope: Rope,

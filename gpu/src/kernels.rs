@@ -73,8 +73,6 @@ pub struct Context {
     pub signals: Address<u32>,
     /// The signals of the launch before.
     pub previous_signals: Address<u32>,
-    #[allow(missing_docs)]
-    pub trace: Address<u64>, // TUNE
 }
 
 impl Context {
@@ -115,16 +113,16 @@ impl MatmulShape {
         formats.iter().map(|format| format.table_bytes).sum()
     }
 
-    /// A skeleton with its `Kinds` and `Epilogue`.
-    pub fn skeleton(&self, file: &'static str) -> Kernel {
-        let mut kernel = Kernel::new(file).line("#include \"epilogue.cuh\"");
-        let mut tiles = Vec::new();
+    /// Gives a skeleton its `Kinds` and `Epilogue`.
+    pub fn skeleton(&self, kernel: Kernel) -> Kernel {
+        let mut kernel = kernel.line("#include \"epilogue.cuh\"");
+        let (mut tiles, ragged) = (Vec::new(), !self.parts[0].columns.div_ceil(32).is_multiple_of(8));
         for [upper, lower] in self.kinds() {
             kernel = kernel.line(upper.include()).label(upper.decoder);
             if lower != upper {
                 kernel = kernel.line(lower.include()).label(lower.decoder);
             }
-            tiles.push(format!("Tile<{}, {}>", upper.decoder, lower.decoder));
+            tiles.push(format!("Tile<{}, {}, {ragged}>", upper.decoder, lower.decoder));
         }
         kernel = kernel.line(format_args!("using Kinds = TileKinds<{}>;", tiles.join(", ")));
         match self.gate {

@@ -87,7 +87,6 @@ impl Launches<'_> {
                     values,
                     cache: self.workspace.cache.memory.at(page_offset * self.pages),
                     partials: context.scratch,
-                    trace: context.trace, // TUNE
                     counters: context.counters,
                     output: self.activations(*output),
                     rope: self.rope(*rope),

@@ -201,7 +201,6 @@ impl Plan for GpuPlan {
         let Pending { mailbox, choices, values } =
             self.pending.pop_front().ok_or_else(|| Error::Step("none was submitted".into()))?;
         self.driver.wait(&self.mailboxes[mailbox].done)?;
-        self.dump_trace(); // TUNE
         let (first, out_of_range) = self.results(mailbox);
         // SAFETY: the step has ended, having written that many choices to the mailbox.
         let (choices, out_of_range) =
@@ -217,87 +216,11 @@ impl Plan for GpuPlan {
         let (size, repeats) = (self.check(step, 0)?, repeats.max(1));
         self.queue(step, size, false)?;
         self.wait()?;
-        // TUNE
-        if let Ok(sweep) = std::env::var("TUNE_SWEEP")
-            && repeats == 1
-        {
-            let mut line = format!("r{}:", size.rows);
-            let sweep = std::env::var(format!("TUNE_SWEEP{}", size.rows)).unwrap_or(sweep);
-            for setting in sweep.split(' ') {
-                let pairs: Vec<_> = setting.split(',').filter_map(|pair| pair.split_once('=')).collect();
-                for (k, v) in &pairs {
-                    unsafe { std::env::set_var(format!("TUNE_{k}"), v) }
-                }
-                let mut count = 0;
-                let reps = if size.rows > 1000 { 2 } else { 6 };
-                let recording = self.driver.record(&self.stream, &mut || {
-                    self.launches(size).of_ops(reps, &mut |index, launch| {
-                        count += 1;
-                        self.launch(index, &launch)
-                    })
-                })?;
-                let time =
-                    self.driver.time(&self.stream, || unsafe { self.driver.replay(&self.stream, &recording) })?;
-                line += &format!(
-                    " {}={:.1}",
-                    pairs.iter().map(|p| p.1).collect::<Vec<_>>().join("/"),
-                    time.as_secs_f64() * 1e6 / count as f64
-                );
-                for (k, _) in &pairs {
-                    unsafe { std::env::remove_var(format!("TUNE_{k}")) }
-                }
-            }
-            eprintln!("{line}");
-        }
         let mut queue = || self.launches(size).of_ops(repeats, &mut |index, launch| self.launch(index, &launch));
         let recording = self.driver.record(&self.stream, &mut queue)?;
         // SAFETY: these are launches of the step that just ran, whose description is still on the device.
         let time = self.driver.time(&self.stream, || unsafe { self.driver.replay(&self.stream, &recording) })?;
         Ok(time.div_f64(repeats as f64))
-    }
-}
-
-// TUNE
-impl GpuPlan {
-    fn dump_trace(&self) {
-        static AT: std::sync::OnceLock<Option<usize>> = std::sync::OnceLock::new();
-        if *AT.get_or_init(|| std::env::var("TUNE_TRACE").ok().and_then(|at| at.parse().ok())) != Some(self.submitted) {
-            return;
-        }
-        let mut all = vec![0u64; 256 * 132 * 8];
-        unsafe {
-            self.driver
-                .copy(
-                    &self.stream,
-                    Address::new(all.as_mut_ptr() as u64),
-                    self.workspace.context(0).trace.offset(0),
-                    all.len() * 8,
-                )
-                .unwrap()
-        };
-        let first: usize = std::env::var("TUNE_FIRST").ok().and_then(|at| at.parse().ok()).unwrap_or(41);
-        let zero = (0..132).map(|b| all[(first * 132 + b) * 8 + 3]).filter(|t| *t > 0).min().unwrap_or(0);
-        eprintln!("\n   start | load | issued | woke | x ready | summed | end  (min med max)");
-        for launch in first..first + 11 {
-            let mut line = format!("{launch}");
-            for which in 0..8 {
-                let mut at: Vec<_> =
-                    (0..132).map(|b| all[(launch * 132 + b) * 8 + which]).filter(|t| *t > 0 || which == 7).collect();
-                at.sort();
-                if which == 7 {
-                    at.dedup();
-                    line += &format!(" | {}", at.len());
-                    continue;
-                }
-                line += " |";
-                for i in [0, at.len() / 2, at.len().wrapping_sub(1)] {
-                    line += &at
-                        .get(i)
-                        .map_or("      ".into(), |t| format!("{:6.1}", (*t as i64 - zero as i64) as f64 / 1e3));
-                }
-            }
-            eprintln!("{line}");
-        }
     }
 }
 

@@ -1,7 +1,7 @@
 //! Matmul and attention that any GPU can run.
 
 use crate::{
-    AttentionKernels, AttentionShape, AttentionWork, CacheStore, Context, KernelSet, Launch, MatmulKernels,
+    AttentionKernels, AttentionShape, AttentionWork, CacheStore, Context, Kernel, KernelSet, Launch, MatmulKernels,
     MatmulShape,
     args::{AttentionArgs, MatmulArgs, Preparation},
     kernels::Fixed,
@@ -16,7 +16,8 @@ pub struct Portable;
 impl Portable {
     /// See [`Kernels::matmul`](crate::Kernels::matmul).
     pub fn matmul(shape: &MatmulShape, set: &mut KernelSet) -> Box<dyn MatmulKernels> {
-        let kernel = Fixed::new(shape.skeleton("matmul_portable").constant("ROWS", MATMUL_ROWS), THREADS, set);
+        let kernel =
+            Fixed::new(shape.skeleton(Kernel::new("matmul_portable")).constant("ROWS", MATMUL_ROWS), THREADS, set);
         Box::new(Matmul(kernel))
     }
 

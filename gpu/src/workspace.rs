@@ -126,7 +126,6 @@ impl Workspace {
             multiprocessors: self.multiprocessors,
             scratch: self.buffer(self.buffers.len() - 1),
             counters: self.lasting.memory.at(self.offsets.counters),
-            trace: self.buffer::<u8>(self.buffers.len() - 1).offset((8 << 20) + launch % 256 * 132 * 64), // TUNE
             signals: signals(launch + 1),
             previous_signals: signals(launch),
         }

@@ -75,7 +75,7 @@ struct Strip {
 
   template <class Source, class Decoder>
   int round_trip() {
-    using Weights = Tile<Decoder, Decoder>;
+    using Weights = Tile<Decoder, Decoder, Decoder::RUNS == 1>;
     for (int i = 0; i < strip_bytes + GUARD; i++) tile_at(0)[i] = POISON;
     for (int row = 0; row < ROWS; row++) pack<Source>(row);
     for (int i = 0; i < GUARD; i++) {

@@ -1,0 +1,88 @@
+//! Launches are sound for every target, with no GPU at hand.
+
+use castiron_gpu::{AttentionWork, SpanInfo, Tiling, format::Format};
+use castiron_graph::{CacheType, WeightType};
+
+use super::*;
+use crate::args::{StreamArgs, TiledArgs};
+
+/// Each with the SMs of a real card.
+const CARDS: [(&str, usize); 6] =
+    [("sm_75", 40), ("sm_80", 108), ("sm_86", 20), ("sm_89", 128), ("sm_90a", 132), ("sm_120", 170)];
+
+fn context(multiprocessors: usize) -> Context {
+    let none = Default::default();
+    Context { multiprocessors, scratch: Default::default(), counters: none, signals: none, previous_signals: none }
+}
+
+/// Calls `check` with the launches of many matmuls at each number of rows.
+fn for_each_matmul(rows: &[usize], check: impl Fn(&str, &MatmulShape, &[Launch])) {
+    for (name, multiprocessors) in CARDS {
+        let target = Target::new(name, None).unwrap();
+        for weight_type in WeightType::ALL {
+            for (strips, columns) in [(1, 256), (36, 1536), (256, 14336), (1792, 4096), (8016, 8192), (512, 1 << 17)] {
+                let format = Format::of(weight_type);
+                let parts = vec![Tiling { upper: format, lower: format, strips, columns }];
+                let shape = MatmulShape { parts, gate: None, may_prepare: true };
+                let kernels = target.matmul(&shape, &mut KernelSet::default());
+                let launch = |&rows: &usize| {
+                    let mut args = MatmulArgs::default();
+                    (args.x.rows, args.x.width) = (rows as i32, columns as i32);
+                    kernels.launch(args, kernels.prepares(rows).then(Preparation::default), &context(multiprocessors))
+                };
+                let (case, launches) = (format!("{name} {weight_type} {strips} {columns}"), rows.iter().map(launch));
+                let launches: Vec<_> = launches.collect();
+                for launch in &launches {
+                    let bytes = launch.shared_bytes + DECLARED_SHARED_BYTES + shape.table_bytes();
+                    assert!(bytes <= target.shared_bytes && launch.blocks[0] <= multiprocessors, "{case}");
+                }
+                check(&case, &shape, &launches);
+            }
+        }
+    }
+}
+
+#[test]
+fn few_rows_share_one_order_of_sums_and_have_a_ring_that_fits() {
+    for_each_matmul(&[1, 2, 8, 9, 16], |case, _, launches| {
+        let args = |launch: &Launch| *launch.args.downcast_ref::<StreamArgs>().unwrap();
+        for (launch, own) in launches.iter().map(|launch| (launch, args(launch))) {
+            assert_eq!(own.tile_lanes, args(&launches[0]).tile_lanes, "{case}");
+            assert!(
+                own.slots >= 2 && own.ring_offset + own.slots * own.slot_bytes <= launch.shared_bytes as i32,
+                "{case}"
+            );
+        }
+    });
+}
+
+#[test]
+fn many_rows_cover_every_patch_and_leave_no_sharer_empty() {
+    for_each_matmul(&[17, 24, 64, 200, 512, 4096], |case, shape, launches| {
+        for launch in launches {
+            let args = launch.args.downcast_ref::<TiledArgs>().unwrap();
+            assert_eq!(args.whole_patches + args.cut_patches, args.matmul.parts[0].units * args.row_patches, "{case}");
+            let most = args.cut_patches * shape.parts[0].tiles().min(16) as i32;
+            assert!(args.cut_patches == 0 || args.sharers <= most.min(launch.blocks[0] as i32), "{case}");
+        }
+    });
+}
+
+#[test]
+fn splits_cover_a_sequence_and_never_become_fewer() {
+    for (name, multiprocessors) in CARDS {
+        let shape = AttentionShape { heads: 32, kv_heads: 8, head_dim: 128, cache_type: CacheType::F16 };
+        let kernels = Target::new(name, None).unwrap().attention(shape, &mut KernelSet::default());
+        let mut most = 0;
+        for position in (0..3000).chain([32_767, 1 << 20]) {
+            let mut work = AttentionWork::default();
+            kernels.divide(SpanInfo { row: 0, rows: 1, position, first_page: 0 }, multiprocessors, &mut work);
+            let end = work.splits.iter().try_fold(0, |end, split| {
+                (split.start == end && end % 16 == 0 && split.end > end).then_some(split.end)
+            });
+            assert_eq!(end, Some(position as i32 + 1), "{name}");
+            assert!(work.splits.len() >= most, "{name} at {position}");
+            most = work.splits.len();
+        }
+    }
+}
