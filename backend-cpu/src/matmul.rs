@@ -4,8 +4,10 @@
 //! in the second-level cache, by some neighbouring strips.
 
 mod activations;
+mod block;
 mod float;
 mod formats;
+mod grid;
 mod integer;
 mod matrix;
 

@@ -71,14 +71,16 @@ fn tile<S: Simd, const ROWS: usize>(
 /// A way of storing floats.
 pub trait Element: Copy {
     const BYTES: usize;
+    /// What loaded values must be multiplied by.
+    const UNIT: f32 = 1.0;
 
-    fn load<S: Simd>(simd: S, bytes: &[u8]) -> S::Floats;
+    /// Exactly `2 * LANES` elements.
+    fn load<S: Simd>(simd: S, bytes: &[u8]) -> Pair<S>;
 
     /// The `2 * LANES` elements from `index` on.
     #[inline(always)]
     fn load_pair<S: Simd>(simd: S, bytes: &[u8], index: usize) -> Pair<S> {
-        let bytes = &bytes[index * Self::BYTES..][..2 * S::LANES * Self::BYTES];
-        [Self::load(simd, bytes), Self::load(simd, &bytes[S::LANES * Self::BYTES..])]
+        Self::load(simd, &bytes[index * Self::BYTES..][..2 * S::LANES * Self::BYTES])
     }
 }
 
@@ -88,8 +90,9 @@ macro_rules! elements {
             const BYTES: usize = size_of::<Self>();
 
             #[inline(always)]
-            fn load<S: Simd>($simd: S, $bytes: &[u8]) -> S::Floats {
-                $load
+            fn load<S: Simd>($simd: S, $bytes: &[u8]) -> Pair<S> {
+                let (first, $bytes) = ($load, &$bytes[S::LANES * Self::BYTES..]);
+                [first, $load]
             }
         }
     )*};
@@ -100,4 +103,22 @@ elements! {
     half::f16 => |simd, bytes| simd.load_f16(bytes);
     half::bf16 => |simd, bytes| simd.load_bf16(bytes);
     i8 => |simd, bytes| simd.convert(simd.load_i8(bytes));
+}
+
+/// An 8-bit float, which loads as the f16 with the same sign, exponent and fraction.
+#[derive(Clone, Copy)]
+pub struct E4M3;
+
+impl Element for E4M3 {
+    const BYTES: usize = 1;
+    /// The biases of the two exponents differ by 8.
+    const UNIT: f32 = 256.0;
+
+    #[inline(always)]
+    fn load<S: Simd>(simd: S, bytes: &[u8]) -> Pair<S> {
+        let bits = simd.mask(simd.shift_left(simd.load_i8_pairs(bytes), 7), !0x007f_007f);
+        // The exponent's top bit now repeats the sign. It is cleared, unless a NaN's seven ones carry into it.
+        let carried = simd.add_words(bits, simd.splat_word(0x0080_0080));
+        simd.convert_f16_pairs(simd.xor(bits, simd.mask(carried, 0x4000_4000)))
+    }
 }

@@ -14,6 +14,21 @@ pub use portable::Portable;
 #[cfg(target_arch = "x86_64")]
 pub use {avx2::Avx2, avx512::Avx512};
 
+/// Entries for [`Simd::gather_pairs`].
+#[repr(C, align(64))]
+pub struct Table<const LEN: usize> {
+    entries: [u16; LEN],
+    /// Gathers read 32 bits, even at the last entry.
+    padding: u16,
+}
+
+impl<const LEN: usize> Table<LEN> {
+    pub const fn new(entries: [u16; LEN]) -> Self {
+        assert!(LEN.is_power_of_two() && LEN >= 256 && LEN <= 1 << 16);
+        Self { entries, padding: 0 }
+    }
+}
+
 /// An instruction set. A value of the type is the proof that this processor has it.
 ///
 /// Loads and stores take the start of a slice, and panic if it is too short.
@@ -47,6 +62,8 @@ pub trait Simd: Copy + Send + Sync + 'static {
     fn load_u16(self, bytes: &[u8]) -> Self::Words;
     /// Widens one i8 into each lane.
     fn load_i8(self, bytes: &[u8]) -> Self::Words;
+    /// Widens `2 * LANES` i8 into the halves of the lanes.
+    fn load_i8_pairs(self, bytes: &[u8]) -> Self::Words;
     fn and(self, a: Self::Words, b: Self::Words) -> Self::Words;
     fn xor(self, a: Self::Words, b: Self::Words) -> Self::Words;
     fn add_words(self, a: Self::Words, b: Self::Words) -> Self::Words;
@@ -56,10 +73,16 @@ pub trait Simd: Copy + Send + Sync + 'static {
     fn shift_right(self, words: Self::Words, bits: usize) -> Self::Words;
     /// The value of each i32.
     fn convert(self, words: Self::Words) -> Self::Floats;
+    /// The value of each f16, whose lane holds nothing else.
+    fn convert_f16(self, words: Self::Words) -> Self::Floats;
+    /// The values of `2 * LANES` f16, in order.
+    fn convert_f16_pairs(self, words: Self::Words) -> [Self::Floats; 2];
     /// The floats that have these bits.
     fn reinterpret(self, words: Self::Words) -> Self::Floats;
     /// Replaces each byte, which is below 16, with its entry in the table.
     fn look_up(self, table: [i8; 16], indices: Self::Words) -> Self::Words;
+    /// Replaces each half of each lane, modulo the table's length, with its entry.
+    fn gather_pairs<const LEN: usize>(self, table: &Table<LEN>, indices: Self::Words) -> Self::Words;
 
     /// In each lane, the sum of the products of its codes with the same activations.
     ///

@@ -1,56 +1,72 @@
 //! Products in f32, with no rounding of the activations.
 
-use castiron_graph::Weight;
-
-use super::{STRIP, Sums, activations::Band};
+use super::{STRIP, Sums, activations::Band, matrix::Layout};
 use crate::{
     product::{Element, Strided, accumulate},
     simd::Simd,
 };
 
-/// The columns of a strip that are decoded at once: whole blocks of any type, and 32 KiB in all.
-const DECODED_COLUMNS: usize = 256;
+/// Up to this many rows, converting 8-bit weights again for each few rows costs less than keeping them. Wider weights
+/// convert as they load.
+const FEW_ROWS: usize = 12;
+/// The weights in a [`Panel`], which stays in the first-level cache.
+const PANEL: usize = 4096;
 
-/// Adds the products of a strip's tiles, of `2 * LANES` rows each, with the band's rows to `sums`.
-pub fn multiply<S: Simd, E: Element>(simd: S, strip: &[u8], band: &Band, sums: &mut Sums) {
-    let inputs = strip.len() / (STRIP * E::BYTES);
-    multiply_columns::<S, E>(simd, strip, band.rows, Strided { values: &band.values, stride: inputs }, sums);
+/// Some lines of a tile, widened to f32.
+#[repr(align(64))]
+struct Panel([f32; PANEL]);
+
+pub fn layout<S: Simd, E: Element>() -> Layout<S> {
+    Layout { fields: const { &[(1, E::BYTES)] }, lanes: 2 * S::LANES, unit: E::UNIT, kernel: multiply::<S, E> }
 }
 
-fn multiply_columns<S: Simd, E: Element>(simd: S, strip: &[u8], rows: usize, left: Strided<&[f32]>, sums: &mut Sums) {
+/// Adds the products of a strip's tiles with the band's rows to `sums`.
+fn multiply<S: Simd, E: Element>(simd: S, strip: &[u8], band: &Band, sums: &mut Sums) {
     let (depth, lanes) = (strip.len() / (STRIP * E::BYTES), 2 * S::LANES);
+    for (index, tile) in strip.chunks_exact(depth * lanes * E::BYTES).enumerate() {
+        let left = Strided { values: &band.values[..], stride: depth };
+        let sums = &mut sums.0.as_flattened_mut()[index * lanes..];
+        if E::BYTES == 1 && band.rows > FEW_ROWS {
+            widen_and_multiply::<S, E>(simd, tile, band.rows, left, sums);
+        } else {
+            multiply_lines::<S, E>(simd, tile, band.rows, left, sums);
+        }
+    }
+}
+
+/// Converts each weight once for all rows. The sums keep their order, and so their bits.
+fn widen_and_multiply<S: Simd, E: Element>(simd: S, tile: &[u8], rows: usize, left: Strided<&[f32]>, sums: &mut [f32]) {
+    let mut panel = Panel([0.0; PANEL]);
+    for (index, lines) in tile.chunks(PANEL * E::BYTES).enumerate() {
+        let panel = &mut panel.0[..lines.len() / E::BYTES];
+        simd.enable(
+            #[inline(always)]
+            || {
+                for (line, values) in panel.chunks_exact_mut(2 * S::LANES).enumerate() {
+                    let [first, second] = E::load_pair(simd, lines, line * 2 * S::LANES);
+                    simd.store(first, values);
+                    simd.store(second, &mut values[S::LANES..]);
+                }
+            },
+        );
+        let left = Strided { values: &left.values[index * PANEL / (2 * S::LANES)..], ..left };
+        multiply_lines::<S, f32>(simd, bytemuck::cast_slice(panel), rows, left, sums);
+    }
+}
+
+/// Multiplies lines of `2 * LANES` weights, each by one column of `left`.
+fn multiply_lines<S: Simd, E: Element>(simd: S, lines: &[u8], rows: usize, left: Strided<&[f32]>, sums: &mut [f32]) {
     simd.enable(
         #[inline(always)]
         || {
-            for (index, tile) in strip.chunks_exact(depth * lanes * E::BYTES).enumerate() {
-                let sums = Strided { values: &mut sums.0.as_flattened_mut()[index * lanes..], stride: STRIP };
-                accumulate(
-                    simd,
-                    (rows, depth),
-                    left,
-                    #[inline(always)]
-                    |line| E::load_pair(simd, tile, line * 2 * S::LANES),
-                    sums,
-                );
-            }
+            accumulate(
+                simd,
+                (rows, lines.len() / (2 * S::LANES * E::BYTES)),
+                left,
+                #[inline(always)]
+                |line| E::load_pair(simd, lines, line * 2 * S::LANES),
+                Strided { values: sums, stride: STRIP },
+            );
         },
     )
-}
-
-/// The same for a type with no unpacker, whose rows go through the reference decoder each time.
-pub fn decode_and_multiply<S: Simd>(simd: S, weight: &Weight, strip: usize, band: &Band, sums: &mut Sums) {
-    let (weight_type, inputs, lanes) = (weight.weight_type(), weight.inputs(), 2 * S::LANES);
-    let bytes = |columns: usize| columns / weight_type.block_len() * weight_type.block_bytes();
-    let rows = weight.rows(strip * STRIP..weight.outputs().min((strip + 1) * STRIP));
-    let (mut decoded, mut tiles) = ([0.0; DECODED_COLUMNS], [0.0f32; STRIP * DECODED_COLUMNS]);
-    for start in (0..inputs).step_by(DECODED_COLUMNS) {
-        let depth = DECODED_COLUMNS.min(inputs - start);
-        for (index, row) in rows.chunks_exact(weight.row_bytes()).enumerate() {
-            weight_type.decode(&row[bytes(start)..bytes(start + depth)], &mut decoded[..depth]);
-            let lines = tiles[index / lanes * lanes * depth..].chunks_exact_mut(lanes);
-            lines.zip(&decoded[..depth]).for_each(|(line, &weight)| line[index % lanes] = weight);
-        }
-        let left = Strided { values: &band.values[start..], stride: inputs };
-        multiply_columns::<S, f32>(simd, bytemuck::cast_slice(&tiles[..STRIP * depth]), band.rows, left, sums);
-    }
 }

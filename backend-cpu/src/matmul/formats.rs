@@ -3,14 +3,16 @@
 //! Each reads as if for one row, by the byte offsets that `castiron-quant` documents for the type.
 
 use castiron_graph::WeightType;
-use castiron_quant::codebook::{E2M1_DOUBLED, IQ4};
+use castiron_quant::codebook::IQ4;
+use half::{bf16, f16};
 
 use super::{
     activations::RUN,
-    integer::{Block, Codes, Format, Group, block_bytes, multiply},
-    matrix::{Fields, Kernel},
+    float, grid,
+    integer::{Block, Format, Group, block_bytes, multiply},
+    matrix::Layout,
 };
-use crate::simd::Simd;
+use crate::{product::E4M3, simd::Simd};
 
 /// Declares a format for each [`WeightType`] of the same name.
 macro_rules! formats {
@@ -35,17 +37,27 @@ macro_rules! formats {
             const _: () = assert!(block_bytes($name::FIELDS) == WeightType::$name.block_bytes());
         )*
 
-        /// The type's fields and its kernel, if it has an unpacker.
-        pub fn find<S: Simd>(weight_type: WeightType) -> Option<(Fields, Kernel<S>)> {
+        pub fn layout<S: Simd>(weight_type: WeightType) -> Layout<S> {
             match weight_type {
-                $(WeightType::$name => Some(($name::FIELDS, multiply::<S, $name>)),)*
-                _ => None,
+                WeightType::F32 => float::layout::<S, f32>(),
+                WeightType::F16 => float::layout::<S, f16>(),
+                WeightType::BF16 => float::layout::<S, bf16>(),
+                WeightType::F8_E4M3 => float::layout::<S, E4M3>(),
+                $(WeightType::$name => {
+                    Layout { fields: $name::FIELDS, lanes: S::LANES, unit: 1.0, kernel: multiply::<S, $name> }
+                })*
             }
         }
     };
 }
 
 formats! {
+    Q1_0 { fields: [(1, 2), (4, 4)], bits: 2 } |block, index| {
+        block.centred(block.spread(block.word(2 + 4 * index), 1), [block.f16(0); 2], 1.0)
+    }
+    Q2_0 { fields: [(1, 2), (16, 1)], bits: 2 } |block, index| {
+        block.centred(block.adjacent_two_bit_codes(2 + 8 * index), [block.f16(0); 2], 1.0)
+    }
     Q4_0 { fields: [(1, 2), (4, 4)], bits: 4 } |block, _| {
         block.centred(block.codes::<4, 16>(2, 0), [block.f16(0); 2], 8.0)
     }
@@ -60,6 +72,9 @@ formats! {
     }
     Q8_0 { fields: [(1, 2), (8, 4)], bits: 8 } |block, _| {
         block.signed(block.codes::<8, 32>(2, 0), block.f16(0))
+    }
+    TQ1_0 { fields: [(13, 4), (1, 2)], bits: 2 } |block, index| {
+        block.centred(block.ternary_codes(index), [block.f16(52); 2], 1.0)
     }
     TQ2_0 { fields: [(16, 4), (1, 2)], bits: 2 } |block, index| {
         block.centred(block.codes::<2, 32>(0, index), [block.f16(64); 2], 1.0)
@@ -86,6 +101,45 @@ formats! {
         let scales = [block.times(208, block.i8(192 + 2 * index)), block.times(208, block.i8(193 + 2 * index))];
         block.centred(codes, scales, 32.0)
     }
+    IQ1_S { fields: [(1, 2), (8, 4), (8, 2)], bits: 2 } |block, index| {
+        let (simd, word) = (block.simd, block.u16(34 + 2 * index));
+        let codes = block.octets(&grid::IQ1, block.wide_indices(2 + 4 * index, word, 3, 3));
+        let scale = block.odd_scale(block.f16(0), block.extract(word, 12, 3), 1.0);
+        // The codes are one too high, and the sign picks an eighth more or an eighth less.
+        let shift = simd.mul_add(simd.convert(block.extract(word, 15, 1)), simd.splat(-0.25), simd.splat(-0.875));
+        Group { codes, scales: [scale; 2], offsets: [simd.mul(scale, shift); 2] }
+    }
+    IQ1_M { fields: [(8, 4), (12, 2)], bits: 4, halves: true } |block, index| {
+        let (nibbles, scales) = (block.u16(32 + 2 * index), block.u16(48 + index / 2 * 2));
+        let points = block.octets(&grid::IQ1, block.wide_indices(4 * index, nibbles, 3, 4));
+        let scales = block.odd_scales(block.scattered_f16(48), scales, index % 2 * 6, 3, 0.25);
+        block.centred(block.shifted_quarters(points, nibbles), scales, 4.5)
+    }
+    IQ2_XXS { fields: [(1, 2), (16, 4)], bits: 7 } |block, index| {
+        let points = block.octets(&grid::IQ2_XXS, block.indices(2 + 8 * index));
+        block.with_signs_and_scale(&grid::IQ2_XXS, points, block.word(6 + 8 * index), 0.125)
+    }
+    IQ2_XS { fields: [(33, 2), (8, 1)], bits: 7, halves: true } |block, index| {
+        let (indices, signs) = block.indices_under_signs(2 + 8 * index);
+        let scales = block.odd_scales(block.f16(0), block.i8(66 + index), 0, 4, 0.125);
+        block.with_signs(&grid::IQ2_XS, block.octets(&grid::IQ2_XS, indices), signs, scales)
+    }
+    IQ2_S { fields: [(1, 2), (16, 4), (16, 1)], bits: 7, halves: true } |block, index| {
+        let points = block.octets(&grid::IQ2_S, block.wide_indices(2 + 4 * index, block.i8(66 + index), 2, 2));
+        let scales = block.odd_scales(block.f16(0), block.i8(74 + index), 0, 4, 0.125);
+        block.with_signs(&grid::IQ2_S, points, block.word(34 + 4 * index), scales)
+    }
+    IQ3_XXS { fields: [(1, 2), (24, 4)], bits: 7 } |block, index| {
+        let points = block.quartets(&grid::IQ3_XXS, [block.indices(2 + 8 * index), block.indices(6 + 8 * index)]);
+        block.with_signs_and_scale(&grid::IQ3_XXS, points, block.word(66 + 4 * index), 0.25)
+    }
+    IQ3_S { fields: [(1, 2), (16, 4), (8, 1), (8, 4), (4, 1)], bits: 5 } |block, index| {
+        let first = block.wide_indices(2 + 8 * index, block.i8(66 + index), 1, 1);
+        let second = block.wide_indices(6 + 8 * index, block.bits(66 + index, 4, 4), 1, 1);
+        let scale = block.odd_scale(block.f16(0), block.field::<4, 1>(106, index), 1.0);
+        let points = block.quartets(&grid::IQ3_S, [first, second]);
+        block.with_signs(&grid::IQ3_S, points, block.word(74 + 4 * index), [scale; 2])
+    }
     IQ4_NL { fields: [(1, 2), (4, 4)], bits: 8 } |block, _| {
         block.signed(block.look_up(IQ4, block.codes::<4, 16>(2, 0)), block.f16(0))
     }
@@ -94,152 +148,9 @@ formats! {
         block.signed(block.look_up(IQ4, block.codes::<4, 16>(8, index)), scale)
     }
     MXFP4 { fields: [(1, 1), (4, 4)], bits: 5 } |block, _| {
-        let codes = block.look_up(E2M1_DOUBLED.map(|level| level + 12), block.codes::<4, 16>(1, 0));
-        block.centred(codes, [block.power_of_two(0); 2], 12.0)
+        block.four_bit_floats(block.codes::<4, 16>(1, 0), [block.power_of_two(0); 2])
     }
-}
-
-/// The byte and the shift of one of an array of `BITS`-bit fields, where `STRIDE` neighbours share a shift.
-#[inline(always)]
-fn locate<const BITS: usize, const STRIDE: usize>(index: usize) -> (usize, usize) {
-    let bit = index / STRIDE * BITS;
-    (bit / 8 * STRIDE + index % STRIDE, bit % 8)
-}
-
-impl<S: Simd> Block<'_, S> {
-    #[inline(always)]
-    fn f16(self, at: usize) -> S::Floats {
-        self.simd.load_f16(&self.bytes[at * S::LANES..])
-    }
-
-    #[inline(always)]
-    fn i8(self, at: usize) -> S::Words {
-        self.simd.load_i8(&self.bytes[at * S::LANES..])
-    }
-
-    #[inline(always)]
-    fn word(self, at: usize) -> S::Words {
-        self.simd.load_words(&self.bytes[at * S::LANES..])
-    }
-
-    /// `count` bits of a byte, from bit `first`.
-    #[inline(always)]
-    fn bits(self, at: usize, first: usize, count: usize) -> S::Words {
-        self.simd.mask(self.simd.shift_right(self.i8(at), first), (1 << count) - 1)
-    }
-
-    /// One field of the array at `at`.
-    #[inline(always)]
-    fn field<const BITS: usize, const STRIDE: usize>(self, at: usize, index: usize) -> S::Words {
-        let (byte, shift) = locate::<BITS, STRIDE>(index);
-        self.bits(at + byte, shift, BITS)
-    }
-
-    /// One group's fields of the array at `at`.
-    #[inline(always)]
-    fn codes<const BITS: usize, const STRIDE: usize>(self, at: usize, group: usize) -> Codes<S> {
-        let mut codes = [self.simd.splat_word(0); RUN / 4];
-        let mask = i32::from_le_bytes([u8::MAX >> (8 - BITS); 4]);
-        let (first_byte, first_shift) = locate::<BITS, STRIDE>(group * RUN);
-        for (word, codes) in codes.iter_mut().enumerate() {
-            let (byte, shift) = locate::<BITS, STRIDE>(4 * word);
-            *codes =
-                self.simd.mask(self.simd.shift_right(self.word(at + first_byte + byte), first_shift + shift), mask);
-        }
-        codes
-    }
-
-    /// `high` above the `low_bits` bits of `low`.
-    #[inline(always)]
-    fn above(self, low: S::Words, low_bits: usize, high: S::Words) -> S::Words {
-        self.simd.xor(low, self.simd.shift_left(high, low_bits))
-    }
-
-    #[inline(always)]
-    fn join(self, mut low: Codes<S>, low_bits: usize, high: Codes<S>) -> Codes<S> {
-        for word in 0..low.len() {
-            low[word] = self.above(low[word], low_bits, high[word]);
-        }
-        low
-    }
-
-    /// A word of fifth bits, and then the low bits.
-    #[inline(always)]
-    fn five_bit_codes(self, at: usize) -> Codes<S> {
-        let (simd, mut codes) = (self.simd, self.codes::<4, 16>(at + 4, 0));
-        for (word, codes) in codes.iter_mut().enumerate() {
-            // The product copies bit `i` of four to bit 4 of byte `i`.
-            let fifth_bits = simd.mask(simd.shift_right(self.word(at), 4 * word), 15);
-            *codes = simd.xor(*codes, simd.mask(simd.mul_words(fifth_bits, simd.splat_word(0x0204_0810)), 0x1010_1010));
-        }
-        codes
-    }
-
-    #[inline(always)]
-    fn look_up(self, table: [i8; 16], mut codes: Codes<S>) -> Codes<S> {
-        for codes in &mut codes {
-            *codes = self.simd.look_up(table, *codes);
-        }
-        codes
-    }
-
-    /// An integer times the f16 at `at`.
-    #[inline(always)]
-    fn times(self, at: usize, integer: S::Words) -> S::Floats {
-        self.simd.mul(self.f16(at), self.simd.convert(integer))
-    }
-
-    /// The offset that subtracts an integer times the f16 at `at`.
-    #[inline(always)]
-    fn minimum(self, at: usize, integer: S::Words) -> S::Floats {
-        self.simd.mul(self.times(at, integer), self.simd.splat(-1.0))
-    }
-
-    /// Four low bits and two high, less 32, times the f16 at `at`.
-    #[inline(always)]
-    fn six_bit_scale(self, at: usize, low: S::Words, high: S::Words) -> S::Floats {
-        self.times(at, self.simd.add_words(self.above(low, 4, high), self.simd.splat_word(-32)))
-    }
-
-    #[inline(always)]
-    fn q3_k_scale(self, index: usize) -> S::Floats {
-        self.six_bit_scale(108, self.field::<4, 8>(96, index), self.field::<2, 4>(104, index))
-    }
-
-    /// `2^(byte - 128)`, as the product of two halves, since the smallest are subnormal.
-    #[inline(always)]
-    fn power_of_two(self, at: usize) -> S::Floats {
-        let (simd, half) = (self.simd, self.simd.add_words(self.bits(at, 1, 7), self.simd.splat_word(127 - 64)));
-        let other_half = simd.add_words(half, self.bits(at, 0, 1));
-        simd.mul(simd.reinterpret(simd.shift_left(half, 23)), simd.reinterpret(simd.shift_left(other_half, 23)))
-    }
-
-    /// `scale * (code - zero)`.
-    #[inline(always)]
-    fn centred(self, codes: Codes<S>, scales: [S::Floats; 2], zero: f32) -> Group<S> {
-        let factor = self.simd.splat(-zero);
-        Group { codes, scales, offsets: [self.simd.mul(scales[0], factor), self.simd.mul(scales[1], factor)] }
-    }
-
-    /// `scale * code` for i8 codes, which are moved up by 128 where the kernel reads them as unsigned.
-    #[inline(always)]
-    fn signed(self, mut codes: Codes<S>, scale: S::Floats) -> Group<S> {
-        let zero: u8 = if S::SIGNED_BYTES { 0 } else { 128 };
-        for codes in &mut codes {
-            *codes = self.simd.xor(*codes, self.simd.splat_word(i32::from_le_bytes([zero; 4])));
-        }
-        self.centred(codes, [scale; 2], zero.into())
-    }
-
-    /// The scales and minimums of Q4_K and Q5_K.
-    #[inline(always)]
-    fn with_six_bit_scales(self, codes: Codes<S>, index: usize) -> Group<S> {
-        let (scale, minimum) = if index < 4 {
-            (self.bits(4 + index, 0, 6), self.bits(8 + index, 0, 6))
-        } else {
-            let scale = self.above(self.bits(8 + index, 0, 4), 4, self.bits(index, 6, 2));
-            (scale, self.above(self.bits(8 + index, 4, 4), 4, self.bits(4 + index, 6, 2)))
-        };
-        Group { codes, scales: [self.times(0, scale); 2], offsets: [self.minimum(2, minimum); 2] }
+    NVFP4 { fields: [(4, 1), (8, 4)], bits: 5, halves: true } |block, index| {
+        block.four_bit_floats(block.codes::<4, 8>(4, index), block.halved_e4m3_scales(2 * index))
     }
 }

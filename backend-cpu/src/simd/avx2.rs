@@ -2,7 +2,7 @@
 
 use std::arch::x86_64::*;
 
-use super::{Simd, intrinsics};
+use super::{Simd, Table, intrinsics};
 
 #[derive(Clone, Copy)]
 pub struct Avx2(());
@@ -32,6 +32,18 @@ impl Simd for Avx2 {
         unsafe { enabled(kernel) }
     }
 
+    #[inline(always)]
+    fn gather_pairs<const LEN: usize>(self, table: &Table<LEN>, indices: __m256i) -> __m256i {
+        let (low, high) =
+            (self.mask(indices, LEN as i32 - 1), self.mask(self.shift_right(indices, 16), LEN as i32 - 1));
+        let entries = std::ptr::from_ref(table).cast();
+        // SAFETY: `self` proves the instructions, the indices are below `LEN`, and the table is padded.
+        unsafe {
+            let (low, high) = (_mm256_i32gather_epi32::<2>(entries, low), _mm256_i32gather_epi32::<2>(entries, high));
+            _mm256_blend_epi16::<0b1010_1010>(low, self.shift_left(high, 16))
+        }
+    }
+
     intrinsics! {
         fn splat(value: f32) -> __m256 { _mm256_set1_ps(value) }
         fn load(values: &[f32]) -> __m256 { _mm256_loadu_ps(values[..8].as_ptr()) }
@@ -44,6 +56,7 @@ impl Simd for Avx2 {
         fn load_words(bytes: &[u8]) -> __m256i { _mm256_loadu_si256(bytes[..32].as_ptr().cast()) }
         fn load_u16(bytes: &[u8]) -> __m256i { _mm256_cvtepu16_epi32(_mm_loadu_si128(bytes[..16].as_ptr().cast())) }
         fn load_i8(bytes: &[u8]) -> __m256i { _mm256_cvtepi8_epi32(_mm_loadl_epi64(bytes[..8].as_ptr().cast())) }
+        fn load_i8_pairs(bytes: &[u8]) -> __m256i { _mm256_cvtepi8_epi16(_mm_loadu_si128(bytes[..16].as_ptr().cast())) }
         fn and(a: __m256i, b: __m256i) -> __m256i { _mm256_and_si256(a, b) }
         fn xor(a: __m256i, b: __m256i) -> __m256i { _mm256_xor_si256(a, b) }
         fn add_words(a: __m256i, b: __m256i) -> __m256i { _mm256_add_epi32(a, b) }
@@ -55,6 +68,12 @@ impl Simd for Avx2 {
             _mm256_srlv_epi32(words, _mm256_set1_epi32(bits as i32))
         }
         fn convert(words: __m256i) -> __m256 { _mm256_cvtepi32_ps(words) }
+        fn convert_f16(words: __m256i) -> __m256 {
+            _mm256_cvtph_ps(_mm_packus_epi32(_mm256_castsi256_si128(words), _mm256_extracti128_si256::<1>(words)))
+        }
+        fn convert_f16_pairs(words: __m256i) -> [__m256; 2] {
+            [_mm256_cvtph_ps(_mm256_castsi256_si128(words)), _mm256_cvtph_ps(_mm256_extracti128_si256::<1>(words))]
+        }
         fn reinterpret(words: __m256i) -> __m256 { _mm256_castsi256_ps(words) }
         fn look_up(table: [i8; 16], indices: __m256i) -> __m256i {
             _mm256_shuffle_epi8(_mm256_broadcastsi128_si256(bytemuck::cast(table)), indices)

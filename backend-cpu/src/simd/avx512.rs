@@ -2,7 +2,7 @@
 
 use std::arch::x86_64::*;
 
-use super::{Simd, intrinsics};
+use super::{Simd, Table, intrinsics};
 
 #[derive(Clone, Copy)]
 pub struct Avx512(());
@@ -32,6 +32,30 @@ impl Simd for Avx512 {
         unsafe { enabled(kernel) }
     }
 
+    /// Permutes every 64 entries and keeps the right result, as a gather takes a cycle or more for each entry.
+    #[inline(always)]
+    fn gather_pairs<const LEN: usize>(self, table: &Table<LEN>, indices: __m512i) -> __m512i {
+        let mut found = self.splat_word(0);
+        for (index, quarters) in bytemuck::cast_slice::<_, [[u8; 128]; 4]>(&table.entries).iter().enumerate() {
+            // SAFETY: `self` proves that the processor has the instructions.
+            unsafe {
+                let mut entries = [found; 4];
+                for (entries, bytes) in entries.iter_mut().zip(quarters) {
+                    *entries =
+                        _mm512_permutex2var_epi16(self.load_words(bytes), indices, self.load_words(&bytes[64..]));
+                }
+                let odd = _mm512_test_epi16_mask(indices, _mm512_set1_epi16(64));
+                let upper = _mm512_test_epi16_mask(indices, _mm512_set1_epi16(128));
+                let low = _mm512_mask_blend_epi16(odd, entries[0], entries[1]);
+                let high = _mm512_mask_blend_epi16(odd, entries[2], entries[3]);
+                let wrapped = _mm512_and_si512(indices, _mm512_set1_epi16((LEN - 1) as i16));
+                let reached = _mm512_cmpge_epu16_mask(wrapped, _mm512_set1_epi16((256 * index) as i16));
+                found = _mm512_mask_blend_epi16(reached, found, _mm512_mask_blend_epi16(upper, low, high));
+            }
+        }
+        found
+    }
+
     intrinsics! {
         fn splat(value: f32) -> __m512 { _mm512_set1_ps(value) }
         fn load(values: &[f32]) -> __m512 { _mm512_loadu_ps(values[..16].as_ptr()) }
@@ -44,6 +68,9 @@ impl Simd for Avx512 {
         fn load_words(bytes: &[u8]) -> __m512i { _mm512_loadu_si512(bytes[..64].as_ptr().cast()) }
         fn load_u16(bytes: &[u8]) -> __m512i { _mm512_cvtepu16_epi32(_mm256_loadu_si256(bytes[..32].as_ptr().cast())) }
         fn load_i8(bytes: &[u8]) -> __m512i { _mm512_cvtepi8_epi32(_mm_loadu_si128(bytes[..16].as_ptr().cast())) }
+        fn load_i8_pairs(bytes: &[u8]) -> __m512i {
+            _mm512_cvtepi8_epi16(_mm256_loadu_si256(bytes[..32].as_ptr().cast()))
+        }
         fn and(a: __m512i, b: __m512i) -> __m512i { _mm512_and_si512(a, b) }
         fn xor(a: __m512i, b: __m512i) -> __m512i { _mm512_xor_si512(a, b) }
         fn add_words(a: __m512i, b: __m512i) -> __m512i { _mm512_add_epi32(a, b) }
@@ -55,6 +82,10 @@ impl Simd for Avx512 {
             _mm512_srlv_epi32(words, _mm512_set1_epi32(bits as i32))
         }
         fn convert(words: __m512i) -> __m512 { _mm512_cvtepi32_ps(words) }
+        fn convert_f16(words: __m512i) -> __m512 { _mm512_cvtph_ps(_mm512_cvtepi32_epi16(words)) }
+        fn convert_f16_pairs(words: __m512i) -> [__m512; 2] {
+            [_mm512_cvtph_ps(_mm512_castsi512_si256(words)), _mm512_cvtph_ps(_mm512_extracti64x4_epi64::<1>(words))]
+        }
         fn reinterpret(words: __m512i) -> __m512 { _mm512_castsi512_ps(words) }
         fn look_up(table: [i8; 16], indices: __m512i) -> __m512i {
             _mm512_shuffle_epi8(_mm512_broadcast_i32x4(bytemuck::cast(table)), indices)

@@ -2,7 +2,7 @@
 
 use std::array::from_fn;
 
-use super::Simd;
+use super::{Simd, Table};
 
 const LANES: usize = 4;
 
@@ -66,8 +66,19 @@ impl Simd for Portable {
 
     #[inline(always)]
     fn load_f16(self, bytes: &[u8]) -> Floats {
+        self.convert_f16(self.load_u16(bytes))
+    }
+
+    #[inline(always)]
+    fn convert_f16_pairs(self, words: Words) -> [Floats; 2] {
+        let (even, odd) = (self.convert_f16(self.mask(words, 0xffff)), self.convert_f16(self.shift_right(words, 16)));
+        [[even[0], odd[0], even[1], odd[1]], [even[2], odd[2], even[3], odd[3]]]
+    }
+
+    #[inline(always)]
+    fn convert_f16(self, words: Words) -> Floats {
         // Free of branches, unlike `half`'s own: moved into an f32's fields, a finite f16 is 2^112 too small.
-        self.load_u16(bytes).map(|bits| {
+        words.map(|bits| {
             let (sign, magnitude) = ((bits as u32 & 0x8000) << 16, (bits as u32 & 0x7fff) << 13);
             let not_finite = if magnitude >= 0x7c00 << 13 { 0xff << 23 } else { 0 };
             f32::from_bits(sign | not_finite | magnitude) * f32::from_bits((127 + 112) << 23)
@@ -92,6 +103,17 @@ impl Simd for Portable {
     #[inline(always)]
     fn load_i8(self, bytes: &[u8]) -> Words {
         read(bytes, |bytes| i8::from_le_bytes(bytes).into())
+    }
+
+    #[inline(always)]
+    fn load_i8_pairs(self, bytes: &[u8]) -> Words {
+        self.load_u16(bytes).map(|pair| (pair << 24 >> 24 & 0xffff) | (pair << 16 >> 24 << 16))
+    }
+
+    #[inline(always)]
+    fn gather_pairs<const LEN: usize>(self, table: &Table<LEN>, indices: Words) -> Words {
+        let indices: [u16; 2 * LANES] = bytemuck::cast(indices);
+        bytemuck::cast::<[u16; 2 * LANES], _>(from_fn(|at| table.entries[usize::from(indices[at]) % LEN]))
     }
 
     #[inline(always)]
