@@ -14,9 +14,6 @@
 //! assert!(weights.iter().zip(decoded).all(|(weight, decoded)| (weight - decoded).abs() < 0.005));
 //! # Ok::<(), castiron_quant::Error>(())
 //! ```
-//!
-//! Every type but the plain floats comes down to [`Group`]s of small integers with a scale and an offset, so an
-//! integer kernel can serve them all through [`WeightType::unpack`].
 
 pub mod codebook;
 mod decode;
@@ -26,6 +23,5 @@ mod formats;
 mod random;
 mod weight_type;
 
-pub use decode::Group;
 pub use error::{Error, Result};
 pub use weight_type::WeightType;

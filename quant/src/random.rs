@@ -2,7 +2,7 @@
 
 use half::{bf16, f16};
 
-use crate::{Group, WeightType, formats::Scales};
+use crate::{WeightType, formats::Scales};
 
 /// The size of a trained model's weights.
 const RMS: f32 = 0.02;
@@ -61,19 +61,22 @@ impl WeightType {
     /// The f16 scales under which uniform codes are centred and have the right rms.
     fn typical_scales(self, scales: Scales) -> (f32, f32) {
         let sample = |offset_scale| self.noise(SAMPLE, 0, |block, _| write_scales(block, scales, 1.0, offset_scale));
-        let mut groups = vec![Group::default(); SAMPLE / Group::LEN];
-        self.unpack(&sample(1.0), &mut groups);
-        let products: f32 = groups.iter().flat_map(|group| group.codes.map(|code| group.scale * f32::from(code))).sum();
-        let offsets: f32 = groups.iter().map(|group| group.offset * Group::LEN as f32).sum();
+        let sum = |offset_scale| self.decode_sample(&sample(offset_scale)).iter().sum::<f32>();
+        let products = sum(0.0);
+        let offsets = sum(1.0) - products;
         let centring = if offsets == 0.0 { 0.0 } else { -products / offsets };
         let scale = RMS / self.rms(&sample(centring));
         (scale, scale * centring)
     }
 
     fn rms(self, sample: &[u8]) -> f32 {
+        (self.decode_sample(sample).iter().map(|weight| weight * weight).sum::<f32>() / SAMPLE as f32).sqrt()
+    }
+
+    fn decode_sample(self, sample: &[u8]) -> Vec<f32> {
         let mut weights = vec![0.0; SAMPLE];
         self.decode(sample, &mut weights);
-        (weights.iter().map(|weight| weight * weight).sum::<f32>() / SAMPLE as f32).sqrt()
+        weights
     }
 
     /// Blocks of uniform bytes, each then handed to `mend` with 64 more random bits.

@@ -3,7 +3,7 @@
 use std::collections::HashSet;
 
 use castiron_quant::{
-    Error, Group,
+    Error,
     WeightType::{self, *},
 };
 
@@ -13,12 +13,6 @@ fn decoded(weight_type: WeightType, blocks: &[u8]) -> Vec<f32> {
     let mut weights = vec![f32::NAN; WEIGHTS];
     weight_type.decode(blocks, &mut weights);
     weights
-}
-
-fn unpacked(weight_type: WeightType, blocks: &[u8]) -> Vec<Group> {
-    let mut groups = vec![Group::default(); WEIGHTS / Group::LEN];
-    weight_type.unpack(blocks, &mut groups);
-    groups
 }
 
 fn encode(weight_type: WeightType, values: &[f32]) -> Result<Vec<u8>, Error> {
@@ -58,14 +52,6 @@ fn blocks_decode_at_an_odd_address() {
 #[should_panic(expected = "18 bytes of Q4_0 blocks are not 31 weights")]
 fn decoding_into_the_wrong_length_is_caught() {
     Q4_0.decode(&[0; 18], &mut [0.0; 31]);
-}
-
-#[test]
-fn groups_hold_the_decoded_weights() {
-    for each in WeightType::ALL.into_iter().filter(|each| !each.is_float()) {
-        let blocks = each.random_blocks(WEIGHTS, 2);
-        assert!(unpacked(each, &blocks).iter().flat_map(Group::weights).eq(decoded(each, &blocks)), "{each}");
-    }
 }
 
 #[test]
@@ -126,10 +112,12 @@ fn random_weights_follow_their_seed_and_fill_whole_blocks() {
 
 #[test]
 fn random_weights_use_every_code_and_both_signs() {
-    for (each, count) in [(Q1_0, 2), (Q3_K, 8), (Q4_K, 16), (Q5_1, 32), (Q6_K, 64), (Q8_0, 256), (IQ1_M, 6)] {
-        let groups = unpacked(each, &each.random_blocks(WEIGHTS, 6));
-        assert_eq!(groups.iter().flat_map(|group| group.codes).collect::<HashSet<_>>().len(), count, "{each}");
-        assert!(groups.iter().any(|group| group.scale < 0.0) && groups.iter().any(|group| group.scale > 0.0), "{each}");
+    // The bytes of each type's f16 scales.
+    for (each, floats) in [(Q1_0, 0..2), (Q3_K, 108..110), (Q4_K, 0..4), (Q5_1, 0..4), (Q6_K, 208..210), (Q8_0, 0..2)] {
+        let blocks = each.random_blocks(8192 * each.block_len(), 6);
+        let values = |at: usize| blocks[at..].iter().step_by(each.block_bytes()).copied().collect::<HashSet<_>>();
+        assert!((0..each.block_bytes()).all(|at| floats.contains(&at) || values(at).len() == 256), "{each}");
+        assert_eq!(values(floats.start + 1).iter().map(|byte| byte >> 7).collect::<HashSet<_>>().len(), 2, "{each}");
     }
 }
 

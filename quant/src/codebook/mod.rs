@@ -41,10 +41,3 @@ impl<const WIDTH: usize> Grid<WIDTH> {
         std::array::from_fn(|i| self.levels[packed >> (bits * i) & ((1 << bits) - 1)])
     }
 }
-
-/// Eight signs from the low seven bits of `stored`. IQ2_XXS, IQ2_XS and IQ3_XXS leave out the last, which makes the
-/// number of negative weights even.
-pub const fn even_signs(stored: u8) -> u8 {
-    let signs = stored & 0x7f;
-    signs | (signs.count_ones() as u8 & 1) << 7
-}

@@ -4,8 +4,8 @@
 
 use std::array;
 
-use super::{Decoder, Format, Scales, f16_at, field, fields, looked_up, scaled, u16_at, u32_at};
-use crate::{Group, codebook, codebook::even_signs};
+use super::{Decoder, Format, Group, Scales, f16_at, field, fields, looked_up, scaled, u16_at, u32_at};
+use crate::codebook;
 
 type Run = [i8; 8];
 
@@ -199,6 +199,13 @@ fn shifted_point(index: usize, down: bool) -> Run {
 
 fn signed(magnitudes: Run, signs: u8) -> Run {
     array::from_fn(|i| if signs >> i & 1 == 1 { -magnitudes[i] } else { magnitudes[i] })
+}
+
+/// Eight signs from the low seven bits of `stored`. IQ2_XXS, IQ2_XS and IQ3_XXS leave out the last, which makes the
+/// number of negative weights even.
+fn even_signs(stored: u8) -> u8 {
+    let signs = stored & 0x7f;
+    signs | (signs.count_ones() as u8 & 1) << 7
 }
 
 fn packed_signs(word: u32, run: usize) -> u8 {

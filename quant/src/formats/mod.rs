@@ -13,7 +13,11 @@ use std::array;
 
 use half::f16;
 
-use crate::Group;
+/// Weights in a [`Group`]: the shortest run that any type scales on its own.
+pub const GROUP: usize = 16;
+
+/// Consecutive weights.
+type Group = [f32; GROUP];
 
 /// All that this crate knows of a type.
 pub struct Format {
@@ -47,7 +51,7 @@ pub enum Decoder {
     Groups(fn(&[u8], usize) -> Group),
 }
 
-type Fields = [u8; Group::LEN];
+type Fields = [u8; GROUP];
 
 /// One of an array of `BITS`-bit fields.
 fn field<const BITS: usize, const STRIDE: usize>(bytes: &[u8], index: usize) -> u8 {
@@ -57,11 +61,11 @@ fn field<const BITS: usize, const STRIDE: usize>(bytes: &[u8], index: usize) -> 
 
 /// The fields of one group.
 fn fields<const BITS: usize, const STRIDE: usize>(bytes: &[u8], group: usize) -> Fields {
-    if STRIDE < Group::LEN {
-        return array::from_fn(|i| field::<BITS, STRIDE>(bytes, group * Group::LEN + i));
+    if STRIDE < GROUP {
+        return array::from_fn(|i| field::<BITS, STRIDE>(bytes, group * GROUP + i));
     }
     // Consecutive bytes under one shift, which vectorises.
-    let (byte, shift) = locate::<BITS, STRIDE>(group * Group::LEN);
+    let (byte, shift) = locate::<BITS, STRIDE>(group * GROUP);
     bytes_at(bytes, byte).map(|byte| byte >> shift & ((1 << BITS) - 1))
 }
 
@@ -76,9 +80,8 @@ fn join(low: Fields, low_bits: u32, high: Fields) -> Fields {
 }
 
 /// `scale * code`.
-fn scaled(scale: f32, codes: [i8; Group::LEN]) -> Group {
-    // Only a negative zero leaves every product as it is, the sign of a zero included.
-    Group { scale, offset: -0.0, codes }
+fn scaled(scale: f32, codes: [i8; GROUP]) -> Group {
+    codes.map(|code| scale * f32::from(code))
 }
 
 /// `scale * (field - zero)`.
@@ -88,7 +91,7 @@ fn centred(scale: f32, fields: Fields, zero: u8) -> Group {
 
 /// `scale * field + offset`.
 fn affine(scale: f32, fields: Fields, offset: f32) -> Group {
-    Group { scale, offset, codes: fields.map(u8::cast_signed) }
+    fields.map(|field| scale * f32::from(field) + offset)
 }
 
 /// `scale * levels[field]`.

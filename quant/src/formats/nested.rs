@@ -1,7 +1,6 @@
 //! The K types: evenly spaced codes under small integer scales, which are under one f16 scale for 256 weights.
 
-use super::{Decoder, Fields, Format, Scales, affine, centred, f16_at, field, fields, join};
-use crate::Group;
+use super::{Decoder, Fields, Format, Group, Scales, affine, centred, f16_at, field, fields, join};
 
 /// `d * scale * code - m * minimum`, with a scale and a minimum for every 16 weights.
 ///
