@@ -61,11 +61,11 @@ fn multiply_widest(blocks: &[Vec<[f64; ROWS]>], panel: &[[f32; PANEL]]) -> Vec<[
     {
         #[target_feature(enable = "avx512f")]
         fn avx512(blocks: &[Vec<[f64; ROWS]>], panel: &[[f32; PANEL]]) -> Vec<[f64; PANEL]> {
-            multiply::<32>(blocks, panel, f64::mul_add)
+            multiply::<32, true>(blocks, panel)
         }
         #[target_feature(enable = "avx,fma")]
         fn avx(blocks: &[Vec<[f64; ROWS]>], panel: &[[f32; PANEL]]) -> Vec<[f64; PANEL]> {
-            multiply::<8>(blocks, panel, f64::mul_add)
+            multiply::<8, true>(blocks, panel)
         }
         if is_x86_feature_detected!("avx512f") {
             // SAFETY: the processor has the feature.
@@ -76,31 +76,44 @@ fn multiply_widest(blocks: &[Vec<[f64; ROWS]>], panel: &[[f32; PANEL]]) -> Vec<[
             return unsafe { avx(blocks, panel) };
         }
     }
-    multiply::<4>(blocks, panel, |a, b, sum| a * b + sum)
+    multiply::<4, false>(blocks, panel)
 }
 
 /// The panel's products with every row, `WIDTH` outputs at a time.
+///
+/// Its arithmetic is in no closure: one that is not inlined loses the caller's instruction set, and runs a hundred
+/// times slower.
 #[inline(always)]
-fn multiply<const WIDTH: usize>(
+fn multiply<const WIDTH: usize, const FUSED: bool>(
     blocks: &[Vec<[f64; ROWS]>],
     panel: &[[f32; PANEL]],
-    multiply_add: impl Fn(f64, f64, f64) -> f64,
 ) -> Vec<[f64; PANEL]> {
     let mut products = vec![[0.0; PANEL]; blocks.len() * ROWS];
     for (block, products) in blocks.iter().zip(products.chunks_exact_mut(ROWS)) {
         for start in (0..PANEL).step_by(WIDTH) {
             let mut sums = [[0.0; WIDTH]; ROWS];
             for (x, weights) in block.iter().zip(panel) {
-                let weights = &weights[start..][..WIDTH];
                 // Written out for each row, which keeps the sums in registers.
-                let add = |sums: &mut [f64; WIDTH], x: f64| {
-                    (0..WIDTH).for_each(|i| sums[i] = multiply_add(x, weights[i].into(), sums[i]));
-                };
-                let [a, b, c, d, e, f] = &mut sums;
-                _ = (add(a, x[0]), add(b, x[1]), add(c, x[2]), add(d, x[3]), add(e, x[4]), add(f, x[5]));
+                let (weights, [a, b, c, d, e, f]) = (&weights[start..][..WIDTH], &mut sums);
+                add::<WIDTH, FUSED>(a, x[0], weights);
+                add::<WIDTH, FUSED>(b, x[1], weights);
+                add::<WIDTH, FUSED>(c, x[2], weights);
+                add::<WIDTH, FUSED>(d, x[3], weights);
+                add::<WIDTH, FUSED>(e, x[4], weights);
+                add::<WIDTH, FUSED>(f, x[5], weights);
             }
-            products.iter_mut().zip(&sums).for_each(|(row, sums)| row[start..][..WIDTH].copy_from_slice(sums));
+            for (row, sums) in products.iter_mut().zip(sums) {
+                row[start..][..WIDTH].copy_from_slice(&sums);
+            }
         }
     }
     products
+}
+
+#[inline(always)]
+fn add<const WIDTH: usize, const FUSED: bool>(sums: &mut [f64; WIDTH], x: f64, weights: &[f32]) {
+    for i in 0..WIDTH {
+        let weight = f64::from(weights[i]);
+        sums[i] = if FUSED { x.mul_add(weight, sums[i]) } else { x * weight + sums[i] };
+    }
 }
