@@ -10,6 +10,9 @@
 constexpr int KEYS = PAGES * PAGE_POSITIONS, STEPS = PADDED_DIM / 16, SLABS = PADDED_DIM / SLAB_COLUMNS;
 constexpr int SLAB_BYTES = KEYS * SLAB_ROW_BYTES, SLOT_BYTES = SLABS * SLAB_BYTES, COPYING_WARPS = 4;
 
+// Warps that decode a sheet hold all of it at once, so that they wait for memory only once.
+constexpr int COPYING_REGISTERS = Cache::IS_SLABS ? 32 : 88;
+
 using SheetFillers = Fillers<WARPS, COPYING_WARPS>;
 
 // The ring's slots take keys and values in turn.
@@ -28,16 +31,17 @@ DEVICE void fill_slot(Cursor at, const u8* (&sheets)[PAGES], int which) {
                 Reads::AGAIN);
     }
   } else {
+    static_assert(Cache::IS_SLABS || PAGES == 1);
+    constexpr int CHUNKS = PADDED_DIM / 8, ROWS_AT_ONCE = SheetFillers::THREADS / CHUNKS, HELD = KEYS / ROWS_AT_ONCE;
+    const int row = SheetFillers::thread() / CHUNKS, chunk = SheetFillers::thread() % CHUNKS;
+    Packed<Pair, 4> chunks[HELD];
+#pragma unroll
+    for (int i = 0; i < HELD; i++)
+      chunks[i] = Cache::load(sheets[0] + which * Cache::SHEET_BYTES, row + i * ROWS_AT_ONCE, chunk);
     ring.await_empty(at);
 #pragma unroll
-    for (int page = 0; page < PAGES; page++) {
-#pragma unroll 2
-      for (int i = SheetFillers::thread(); i < PAGE_POSITIONS * PADDED_DIM / 8; i += COPYING_WARPS * 32) {
-        const int row = i / (PADDED_DIM / 8), chunk = i % (PADDED_DIM / 8);
-        *reinterpret_cast<Packed<Pair, 4>*>(to + chunk_offset(KEYS, page * PAGE_POSITIONS + row, chunk)) =
-            Cache::load(sheets[page] + which * Cache::SHEET_BYTES, row, chunk);
-      }
-    }
+    for (int i = 0; i < HELD; i++)
+      *reinterpret_cast<Packed<Pair, 4>*>(to + chunk_offset(KEYS, row + i * ROWS_AT_ONCE, chunk)) = chunks[i];
     ring.mark_filled(at.slot);
   }
 }
@@ -231,10 +235,10 @@ KERNEL(AttentionArgs, (WARPS + COPYING_WARPS) * 32, 1) {
   __syncthreads();
   await_previous_launch();
   if (warp < WARPS) {
-    take_registers<WARPS>();
+    take_registers<WARPS, 1, COPYING_REGISTERS>();
     attend(args, block, kv_head, last_position / KEYS + 1, warp);
   } else {
-    give_registers();
+    give_registers<COPYING_REGISTERS>();
     const auto stream = [&] { stream_sheets(args, block, kv_head, last_position); };
     if (!Cache::IS_SLABS) stream();
     if (Cache::IS_SLABS) SheetFillers::run(warp, stream);

@@ -70,9 +70,9 @@ DEVICE void stream_operand(const TiledArgs& args, const Rings& rings) {
     const int first_row = Patch(args, work.patch).first_row, bytes = smaller(ROWS, x.rows - first_row) * SLAB_ROW_BYTES;
     const u8* first = x.operand + first_row * SLAB_ROW_BYTES;
 #pragma unroll 1
-    for (int slab = work.first_tile * 4; slab < work.end_tile * 4; slab += SLOT_SLABS, at.advance(args.operand_slots)) {
-      // Past the end of a row the weights are zero, and any finite operand will do.
-      const u8* from = first + u64(slab_stride) * u32(slab < slabs ? slab : slab - 2);
+    for (int slab = work.first_tile * 4; slab < smaller(work.end_tile * 4, slabs);
+         slab += SLOT_SLABS, at.advance(args.operand_slots)) {
+      const u8* from = first + u64(slab_stride) * u32(slab);
       Fill<OperandFillers> fill(rings.operand, at);
 #pragma unroll
       for (int i = 0; i < SLOT_SLABS; i++)
@@ -133,6 +133,7 @@ struct Multiplier {
 #pragma unroll
       for (int octet = 0; octet < 8; octet += GROUP_OCTETS) {
         const int span = octet / 4;
+        if (span * 4 >= runs) break;
         FragmentA a[GROUP_OCTETS][STRIPS][2];
 #pragma unroll
         for (int strip = 0; strip < STRIPS; strip++) {
@@ -142,7 +143,7 @@ struct Multiplier {
         }
         if (octet % SLOT_OCTETS == 0) rings.operand.await_full(operand_at);
         multiply_octets(a, octet % SLOT_OCTETS);
-        if (octet == Weights::LAST_SPAN_LOADED * 4) rings.weights.release(weights_at.slot);
+        if (octet == Weights::LAST_SPAN_LOADED * 4 || (octet == 0 && runs <= 4)) rings.weights.release(weights_at.slot);
         await_products<1>();
         if (octet % SLOT_OCTETS == 0 && in_use >= 0) rings.operand.release<BLOCKS>(in_use);
         if ((octet + GROUP_OCTETS) % SLOT_OCTETS == 0) {

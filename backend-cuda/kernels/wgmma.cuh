@@ -35,21 +35,19 @@ DEVICE void pin(FragmentA& a) {
   for (u32& block : a.blocks) asm volatile("" : "+r"(block)::"memory");
 }
 
-// The warpgroup that copies hands its registers to the WARPS warps that multiply.
-constexpr int COPYING_REGISTERS = 32;
-
+// The warpgroup that copies keeps KEPT registers a thread, and hands the rest to the WARPS warps that multiply.
+template <int KEPT = 32>
 DEVICE void give_registers() {
 #if HAS_WGMMA
-  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(COPYING_REGISTERS));
+  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(KEPT));
 #endif
 }
 
-template <int WARPS, int BLOCKS_PER_SM = 1>
+template <int WARPS, int BLOCKS_PER_SM = 1, int KEPT = 32>
 DEVICE void take_registers() {
 #if HAS_WGMMA
   constexpr int AT_LAUNCH = 2048 / BLOCKS_PER_SM / (WARPS + 4) / 8 * 8;
-  asm volatile(
-      "setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"((AT_LAUNCH * (WARPS + 4) - 4 * COPYING_REGISTERS) / WARPS / 8 * 8));
+  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"((AT_LAUNCH * (WARPS + 4) - 4 * KEPT) / WARPS / 8 * 8));
 #endif
 }
 

@@ -31,7 +31,8 @@ impl FlashAttention {
     pub(crate) fn new(target: Target, shape: AttentionShape, set: &mut KernelSet) -> Option<Self> {
         let head_bytes = shape.padded_dim() * size_of::<u16>();
         // wgmma reaches its full rate with 128 keys, if the registers can hold their scores.
-        let pages = if target.has_wgmma && shape.padded_dim() <= 128 { 2 } else { 1 };
+        let has_registers = shape.padded_dim() <= 128 && shape.cache_type != CacheType::Q8_0;
+        let pages = if target.has_wgmma && has_registers { 2 } else { 1 };
         let (slot_bytes, warp_bytes) = (pages * PAGE_POSITIONS * head_bytes, 2 * WARP_ROWS * head_bytes);
         let slots = ((target.shared_bytes - DECLARED_SHARED_BYTES) / slot_bytes).min(RING_SLOTS);
         let lacks_type = shape.cache_type == CacheType::Bf16 && target.tier < 80;

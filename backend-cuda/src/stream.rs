@@ -15,10 +15,13 @@ use crate::{
 pub(crate) const MOST_ROWS: usize = 16;
 /// Warps that multiply. Two blocks with more would not have the registers.
 const WARPS: usize = 8;
-/// The most tiles of an f32 row that a warp holds while it makes the operand.
-const MOST_HELD: usize = 4;
+/// One row needs fewer registers, and on Hopper the warps that copy give theirs away.
+const ONE_ROW_WARPS: usize = 12;
+const COPYING_WARPS: usize = 4;
+/// The longest row of f32 that a block can hold in registers while it makes the operand.
+const MOST_PREPARED_TILES: usize = 32;
 /// Enough weights on their way to each SM to keep memory busy.
-const BYTES_IN_FLIGHT: usize = 28 << 10;
+const BYTES_IN_FLIGHT: usize = 36 << 10;
 const OPERAND_TILE_BYTES: usize = TILE_COLUMNS * size_of::<u16>();
 /// A warp's sums for 8 rows.
 const SUMS_BYTES: usize = 16 * 8 * size_of::<f32>();
@@ -40,9 +43,9 @@ impl Lanes {
     }
 
     /// The clocks that a block needs to decode its share. Less leaves more to catch up with after each wait.
-    fn clocks(self, strips: usize, tiles: usize) -> usize {
-        // An SM has four schedulers, and one warp alone cannot keep its own busy. Each tile lane brings more operand.
-        let round = (self.warps().div_ceil(4) * 230).max(350) + self.tiles * 40;
+    fn clocks(self, strips: usize, tiles: usize, streams_operand: bool) -> usize {
+        // An SM has four schedulers. Each tile lane brings more operand, and joining them takes a barrier.
+        let round = 170 + self.warps().div_ceil(4) * 290 + if streams_operand { self.tiles * 40 } else { 0 };
         strips.div_ceil(self.strips) * (tiles.div_ceil(self.tiles) * round + if self.tiles > 1 { 500 } else { 100 })
     }
 }
@@ -51,7 +54,8 @@ pub(crate) struct StreamMatmul {
     shape: MatmulShape,
     /// For up to 8 rows, and for up to 16.
     kernels: [KernelId; 2],
-    preparing: Option<KernelId>,
+    /// For one row of f32, with its warps.
+    preparing: Option<(KernelId, usize)>,
     /// Dynamic shared memory for a block that has its SM to itself, and for one that leaves room for the next launch.
     whole_bytes: usize,
     half_bytes: usize,
@@ -59,17 +63,19 @@ pub(crate) struct StreamMatmul {
 
 impl StreamMatmul {
     pub(crate) fn new(target: Target, shape: &MatmulShape, set: &mut KernelSet) -> Self {
-        let mut add = |groups: usize, held: usize| {
+        let mut add = |warps: usize, groups: usize, held: usize| {
             let kernel = shape.skeleton(Kernel::new("matmul_stream")).label(if held > 0 { 1 } else { groups * 8 });
-            set.add(kernel.constant("WARPS", WARPS).constant("ROW_GROUPS", groups).constant("HELD", held))
+            set.add(kernel.constant("WARPS", warps).constant("ROW_GROUPS", groups).constant("HELD", held))
         };
-        let (held, declared) = (shape.parts[0].tiles().div_ceil(WARPS), DECLARED_SHARED_BYTES + shape.table_bytes());
+        let warps = if target.has_wgmma { ONE_ROW_WARPS } else { WARPS };
+        let (tiles, declared) = (shape.parts[0].tiles(), DECLARED_SHARED_BYTES + shape.table_bytes());
         let half =
             if target.starts_early() { target.half_shared_bytes(shape.may_prepare) } else { target.shared_bytes };
         Self {
             shape: shape.clone(),
-            kernels: [add(1, 0), add(2, 0)],
-            preparing: (shape.may_prepare && held <= MOST_HELD).then(|| add(1, held)),
+            kernels: [add(WARPS, 1, 0), add(WARPS, 2, 0)],
+            preparing: (shape.may_prepare && tiles <= MOST_PREPARED_TILES)
+                .then(|| (add(warps, 1, tiles.div_ceil(warps)), warps)),
             whole_bytes: target.shared_bytes - declared,
             half_bytes: half - declared,
         }
@@ -95,28 +101,41 @@ impl StreamMatmul {
         blocks
     }
 
-    /// The grid for blocks of up to `strips` strips. It sets the order of each sum, so the rows play no part in it.
-    fn lanes(&self, strips: usize) -> Lanes {
+    /// The quickest grid with these tile lanes that fits, for blocks of up to `strips` strips, and its clocks.
+    fn best_lanes(&self, strips: usize, tile_lanes: usize, prepares: bool) -> Option<(usize, Lanes)> {
         let (tile_bytes, tiles) = (self.shape.tile_bytes(), self.shape.parts[0].tiles());
+        let warps = self.preparing.filter(|_| prepares).map_or(WARPS, |(_, warps)| warps);
         let fits = |lanes: &Lanes| {
             let weights = lanes.warps() * tile_bytes;
+            if prepares {
+                // Fewer slots do if they hold most of a block's weights.
+                let slots = if strips * tiles <= 4 * lanes.warps() { 2 } else { 3 };
+                return lanes.sums_bytes(1) + tiles * OPERAND_TILE_BYTES + slots * weights <= self.half_bytes;
+            }
             let widest = lanes.sums_bytes(MOST_ROWS) + 2 * (weights + lanes.tiles * MOST_ROWS * OPERAND_TILE_BYTES);
-            3 * weights + tiles.min(WARPS * MOST_HELD) * OPERAND_TILE_BYTES <= self.half_bytes
-                && widest <= self.whole_bytes
+            3 * weights <= self.half_bytes && widest <= self.whole_bytes
         };
-        let all = (1..=WARPS).flat_map(|strips| (1..=WARPS / strips).map(move |tiles| Lanes { strips, tiles }));
-        all.filter(fits)
-            .min_by_key(|lanes| (lanes.clocks(strips, tiles), lanes.warps()))
-            .unwrap_or(Lanes { strips: 1, tiles: 1 })
+        let all = (1..=warps / tile_lanes).map(|strips| Lanes { strips, tiles: tile_lanes });
+        all.filter(fits).map(|lanes| (lanes.clocks(strips, tiles, !prepares), lanes)).min_by_key(|(clocks, _)| *clocks)
+    }
+
+    /// The tile lanes set the order of each sum, so one number of them serves all rows. One row counts double.
+    fn lanes(&self, strips: usize, prepares: bool) -> Lanes {
+        let choices = (1..=WARPS).filter_map(|tile_lanes| {
+            let one = self.best_lanes(strips, tile_lanes, self.prepares())?;
+            let several = self.best_lanes(strips, tile_lanes, false)?;
+            Some((2 * one.0 + several.0, if prepares { one.1 } else { several.1 }))
+        });
+        choices.min_by_key(|(clocks, _)| *clocks).map_or(Lanes { strips: 1, tiles: 1 }, |(_, lanes)| lanes)
     }
 
     pub(crate) fn launch(&self, mut matmul: MatmulArgs, prepare: Option<Preparation>, context: &Context) -> Launch {
         let (rows, blocks) = (matmul.x.rows as usize, self.blocks(context.multiprocessors));
         let strips = self.shape.parts.iter().zip(&blocks).map(|(part, blocks)| part.strips.div_ceil(*blocks));
-        let lanes = self.lanes(strips.max().unwrap_or(1));
+        let preparing = self.preparing.filter(|_| prepare.is_some());
+        let lanes = self.lanes(strips.max().unwrap_or(1), preparing.is_some());
         let blocks = matmul.assign_units(blocks);
 
-        let preparing = self.preparing.filter(|_| prepare.is_some());
         let (resident_bytes, operand_slot_bytes) = match preparing {
             Some(_) => (self.shape.parts[0].tiles() * OPERAND_TILE_BYTES, 0),
             None => (0, lanes.tiles * rows * OPERAND_TILE_BYTES),
@@ -140,7 +159,7 @@ impl StreamMatmul {
             slot_bytes: (weight_slot_bytes + operand_slot_bytes) as i32,
             operand_offset: if preparing.is_some() { operand_offset } else { weight_slot_bytes } as i32,
         };
-        let kernel = preparing.unwrap_or(self.kernels[(rows - 1) / 8]);
-        Launch { shared_bytes, ..Launch::new(kernel, [blocks, 1], (WARPS + 4) * 32, args) }
+        let (kernel, warps) = preparing.unwrap_or((self.kernels[(rows - 1) / 8], WARPS));
+        Launch { shared_bytes, ..Launch::new(kernel, [blocks, 1], (warps + COPYING_WARPS) * 32, args) }
     }
 }

@@ -166,6 +166,9 @@ impl TiledMatmul {
             rows @ ..=64 => patch.strips * rows * 16 + 420,
             rows => patch.strips * rows * 16 + 200,
         };
+        let bytes =
+            patch.block_strips() * self.shape.tile_bytes() + SLABS_IN_TILE * patch.rows * SLAB_ROW_BYTES / patch.blocks;
+        let tile = tile.max(bytes / 36);
         let epilogue = 2300 + sums * 27;
         let mut clocks = schedule.whole.div_ceil(patch.workers(multiprocessors)) * (tiles * tile + epilogue);
         if schedule.cut > 0 {

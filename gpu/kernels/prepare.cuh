@@ -78,7 +78,7 @@ class RowPreparer {
         *reinterpret_cast<decltype(narrow)*>(chunk_of(operand, rows, row, chunk(held))) = narrow;
       }
     }
-    const f32 shrink = how.gains ? rsqrtf(fmaf(total.squares, fast_reciprocal(width), how.epsilon)) : 1;
+    const f32 shrink = how.gains ? inverse_rms(total.squares, width, how.epsilon) : 1;
     const f32 length = shrink * total.gained_squares * rsqrtf(fmaxf(total.gained_squares, 1e-37f));
     return {shrink * inverse_gain(gain),
             gain_to_fit_f16(magnitude_bits((gate_rows.x * length) * (gate_rows.y * length)))};

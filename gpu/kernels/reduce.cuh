@@ -35,6 +35,11 @@ DEVICE T reduce_block(T value, Combine combine) {
   return values[0];
 }
 
+// NaN if the sum of squares overflowed, which would otherwise turn the row into zeros unnoticed.
+DEVICE f32 inverse_rms(f32 squares, int width, f32 epsilon) {
+  return rsqrtf(fmaf(squares, fast_reciprocal(width), epsilon)) + (squares - squares);
+}
+
 // Whether this is the last of `blocks` to get here. If so it sees all that they wrote, and the counter is zero again.
 DEVICE bool last_block_to_arrive(u32* counter, u32 blocks) {
   __syncthreads();

@@ -49,7 +49,7 @@ struct Activate {
 struct RmsNorm {
   static DEVICE void run(Row row) {
     const f32 squares = row.reduce(0, [&](int i) { return row.a[i] * row.a[i]; }, Sum{});
-    const f32 shrink = rsqrtf(squares / row.args.width + row.args.epsilon);
+    const f32 shrink = inverse_rms(squares, row.args.width, row.args.epsilon);
     row.fill([&](int i) { return row.a[i] * shrink * row.args.vector[i]; });
   }
 };
