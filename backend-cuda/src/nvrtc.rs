@@ -51,7 +51,7 @@ impl Nvrtc {
             }
         }
         Err(Error::Device(format!(
-            "NVIDIA's kernel compiler NVRTC was not found{}; run `castiron setup`, set CASTIRON_NVRTC, or use `--device cpu`",
+            "found no usable NVRTC, NVIDIA's kernel compiler{}; run `castiron setup`, set CASTIRON_NVRTC, or use `--device cpu`",
             first_problem.unwrap_or_default()
         )))
     }
