@@ -1,8 +1,8 @@
 // Matmul for up to 16 rows, at the speed of memory. Constants: WARPS, ROW_GROUPS (of 8), HELD, Kinds, Epilogue.
 //
 // There is one block for each SM, and it takes half of the SM, so the next launch can wait beside it. A block owns a
-// range of strips. One warp streams their tiles into a ring, and never waits for the previous launch, as weights are
-// constant. Another streams the operand. The first WARPS multiply, with the weights as operand A of `mma`, in a grid of
+// range of strips. The last four warps fill the rings: the tiles with no wait for the previous launch, as weights are
+// constant, and the operand after it. The first WARPS multiply, with the weights as operand A of `mma`, in a grid of
 // `strip_lanes` by `tile_lanes`: a ring slot has one tile for each. A sum's order depends on `tile_lanes` alone, so a
 // row has the same bits among any number of others.
 //

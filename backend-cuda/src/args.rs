@@ -17,8 +17,6 @@ castiron_gpu::device_structs! {
         tile_lanes: i32,
         slots: i32,
         slots_in_flight: i32,
-
-
         /// Shared memory holds the tile lanes' sums, then the operand if the block makes it, then the ring.
         ring_offset: i32,
         slot_bytes: i32,

@@ -6,7 +6,11 @@ use castiron_gpu::{
 };
 use castiron_graph::{CacheType, PAGE_POSITIONS};
 
-use crate::{args::RING_SLOTS, kernels::DECLARED_SHARED_BYTES, target::Target};
+use crate::{
+    args::RING_SLOTS,
+    kernels::{COPYING_WARPS, DECLARED_SHARED_BYTES},
+    target::Target,
+};
 
 /// Wider heads would not fit in registers.
 const WIDEST_HEAD: usize = 256;
@@ -14,7 +18,6 @@ const WIDEST_HEAD: usize = 256;
 const WARP_ROWS: usize = 16;
 const MOST_DECODE_WARPS: usize = 12;
 const PROMPT_WARPS: usize = 8;
-const COPYING_WARPS: usize = 4;
 
 pub(crate) struct FlashAttention {
     shape: AttentionShape,

@@ -19,6 +19,9 @@ use crate::{
 /// A bound on the shared memory that kernels declare for barriers and sums.
 pub(crate) const DECLARED_SHARED_BYTES: usize = 1 << 10;
 
+/// Warps beside those that multiply. Registers move between whole warpgroups.
+pub(crate) const COPYING_WARPS: usize = 4;
+
 impl Kernels for Target {
     fn matmul(&self, shape: &MatmulShape, set: &mut KernelSet) -> Box<dyn MatmulKernels> {
         if self.portable {

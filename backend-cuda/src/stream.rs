@@ -7,7 +7,7 @@ use castiron_gpu::{
 
 use crate::{
     args::{RING_SLOTS, StreamArgs},
-    kernels::DECLARED_SHARED_BYTES,
+    kernels::{COPYING_WARPS, DECLARED_SHARED_BYTES},
     target::Target,
 };
 
@@ -17,7 +17,6 @@ pub(crate) const MOST_ROWS: usize = 16;
 const WARPS: usize = 8;
 /// One row needs fewer registers, and on Hopper the warps that copy give theirs away.
 const ONE_ROW_WARPS: usize = 12;
-const COPYING_WARPS: usize = 4;
 /// The longest row of f32 that a block can hold in registers while it makes the operand.
 const MOST_PREPARED_TILES: usize = 32;
 /// Enough weights on their way to each SM to keep memory busy.

@@ -4,14 +4,12 @@ use castiron_gpu::{Context, Kernel, KernelId, KernelSet, Launch, MatmulShape, ar
 
 use crate::{
     args::{RING_SLOTS, TiledArgs},
-    kernels::DECLARED_SHARED_BYTES,
+    kernels::{COPYING_WARPS, DECLARED_SHARED_BYTES},
     target::Target,
 };
 
 const SLAB_ROW_BYTES: usize = 128;
 const SLABS_IN_TILE: usize = 4;
-/// Warps beside those that multiply. Registers move between whole warpgroups.
-const COPYING_WARPS: usize = 4;
 /// The most blocks on one patch: a warp watches the flags of the others, one for each lane.
 const MOST_SHARERS: usize = 16;
 

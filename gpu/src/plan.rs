@@ -1,6 +1,6 @@
 //! Runs steps on a device, up to two at a time.
 
-use std::{collections::VecDeque, ptr, sync::Arc, time::Duration};
+use std::{collections::VecDeque, sync::Arc, time::Duration};
 
 use castiron_graph::{Choice, Error, Limits, Plan, Readback, Result, Step, StepOutput, StepSize};
 
@@ -9,6 +9,7 @@ use crate::{
     args::{self, Address, CopyArgs},
     compile::Loaded,
     launches::Launches,
+    program::SOURCE,
     step_info::{CHUNK_BYTES, Description},
     workspace::Workspace,
 };
@@ -112,7 +113,7 @@ impl GpuPlan {
         let (memory, results, to) = (&self.mailboxes[mailbox].memory, self.results(mailbox), self.workspace.step());
         // SAFETY: the mailbox has room for both, and the step that last used it has been awaited.
         let bytes = unsafe {
-            host_pointer(results.1).write(0);
+            results.1.on_host().write(0);
             self.description.write(memory, self.workspace.step_bytes, to, results)
         };
         let (kernel, chunks) = (self.program.copy, bytes / CHUNK_BYTES);
@@ -121,15 +122,15 @@ impl GpuPlan {
     }
 
     fn send_rows(&self, step: &Step) -> Result<()> {
-        let buffer = &self.program.buffers[self.program.source];
+        let buffer = &self.program.buffers[SOURCE];
         let mut padded = Vec::new();
         for row in step.spans.iter().flat_map(|span| span.input.values().chunks(buffer.width)) {
             padded.extend_from_slice(row);
             padded.resize(padded.len().next_multiple_of(buffer.stride()), f32::NAN);
         }
-        let (to, from) = (self.workspace.buffer(self.program.source), padded.as_ptr().expose_provenance());
+        let (to, from) = (self.workspace.buffer(SOURCE), Address::of_host(padded.as_ptr().cast()));
         // SAFETY: the buffer holds as many rows as the limits allow, and `padded` is read before this returns.
-        unsafe { self.driver.copy(&self.stream, to, Address::new(from as u64), size_of_val(&padded[..])) }
+        unsafe { self.driver.copy(&self.stream, to, from, size_of_val(&padded[..])) }
     }
 
     /// Waits for the step, since the next would overwrite its rows.
@@ -137,9 +138,10 @@ impl GpuPlan {
         let buffer = &self.program.buffers[self.program.result];
         let (width, stride) = (buffer.width, buffer.stride());
         let mut values = vec![0f32; size.outputs * stride];
-        let (to, from) = (values.as_mut_ptr().expose_provenance(), self.launches(size).values(self.program.result));
+        let (to, from) =
+            (Address::of_host(values.as_mut_ptr().cast()), self.launches(size).values(self.program.result));
         // SAFETY: both hold that many padded rows, and `values` is written before this returns.
-        unsafe { self.driver.copy(&self.stream, Address::new(to as u64), from.offset(0), size_of_val(&values[..])) }?;
+        unsafe { self.driver.copy(&self.stream, to, from.offset(0), size_of_val(&values[..])) }?;
         if width < stride {
             (1..size.outputs).for_each(|row| values.copy_within(row * stride..row * stride + width, row * width));
             values.truncate(size.outputs * width);
@@ -188,10 +190,6 @@ impl GpuPlan {
     }
 }
 
-fn host_pointer<T>(address: Address<T>) -> *mut T {
-    ptr::with_exposed_provenance_mut(address.raw() as usize)
-}
-
 impl Plan for GpuPlan {
     fn submit(&mut self, step: &Step) -> Result<()> {
         self.queue(step, self.check(step, STEPS_IN_FLIGHT - 1)?, true)
@@ -204,7 +202,7 @@ impl Plan for GpuPlan {
         let (first, out_of_range) = self.results(mailbox);
         // SAFETY: the step has ended, having written that many choices to the mailbox.
         let (choices, out_of_range) =
-            unsafe { (std::slice::from_raw_parts(host_pointer(first), choices), host_pointer(out_of_range).read()) };
+            unsafe { (std::slice::from_raw_parts(first.on_host(), choices), out_of_range.on_host().read()) };
         if out_of_range != 0 {
             return Err(Error::CacheRange(self.limits.cache_type));
         }

@@ -21,8 +21,7 @@ pub struct Program {
     pub(crate) buffers: Vec<Buffer>,
     pub(crate) tasks: Vec<Task>,
     pub(crate) attentions: Vec<(AttentionShape, Box<dyn AttentionKernels>)>,
-    /// The first value, and the output rows of the last.
-    pub(crate) source: BufferId,
+    /// The output rows of the last value.
     pub(crate) result: BufferId,
     pub(crate) copy: Fixed,
     pub(crate) choose: Fixed,
@@ -53,6 +52,9 @@ pub(crate) struct Placed {
 }
 
 pub(crate) type BufferId = usize;
+
+/// The buffer of the graph's first value, its input or embedding.
+pub(crate) const SOURCE: BufferId = 0;
 
 /// Working memory for one value, from the task that writes it to the last that reads it.
 pub(crate) struct Buffer {

@@ -83,7 +83,7 @@ impl Description {
         device: Address<u8>,
         (choices, out_of_range): (Address<Choice>, Address<u32>),
     ) -> usize {
-        let start = std::ptr::with_exposed_provenance_mut(host.raw() as usize);
+        let start = host.at(0).on_host();
         let heads = self.work.len().max(1) * size_of::<StepInfo>();
         let mut writer = Writer { start, capacity, device, used: heads.next_multiple_of(CHUNK_BYTES) };
         let common = StepInfo {

@@ -47,7 +47,7 @@ pub(crate) fn upload(
     let stages = (0..BATCHES_IN_FLIGHT).map(stage).collect::<Result<Vec<_>>>()?;
 
     let constants = &cargo.constants.bytes;
-    let from = Address::new(constants.as_ptr().expose_provenance() as u64);
+    let from = Address::of_host(constants.as_ptr());
     // SAFETY: the lasting region starts with room for the constants, which are read before this returns.
     unsafe { driver.copy(&stages[0].stream, workspace.lasting.memory.at(0), from, constants.len()) }?;
 
@@ -60,7 +60,7 @@ pub(crate) fn upload(
                 let (stage, rows) = (&stages[batches % stages.len()], batch_rows(weight).min(weight.outputs() - first));
                 let bytes = weight.rows(first..first + rows);
                 driver.wait(&stage.free)?;
-                let pinned = std::ptr::with_exposed_provenance_mut(stage.host.raw() as usize);
+                let pinned = stage.host.at(0).on_host();
                 // SAFETY: the stage has room for any batch, and the device has finished with its last.
                 let pinned: &mut [std::mem::MaybeUninit<u8>] =
                     unsafe { std::slice::from_raw_parts_mut(pinned, bytes.len()) };

@@ -140,7 +140,7 @@ impl Workspace {
     pub(crate) fn check_guards(&self, driver: &dyn Driver, stream: &Handle<Stream>) -> Result<()> {
         for (index, (offset, bytes)) in self.buffers.iter().enumerate() {
             let mut guard = [0; ALIGNMENT];
-            let to = Address::new(guard.as_mut_ptr().expose_provenance() as u64);
+            let to = Address::of_host(guard.as_mut_ptr());
             // SAFETY: a guarded plan has this many bytes behind each buffer, and the copy ends before it returns.
             unsafe { driver.copy(stream, to, self.working.memory.at(offset + bytes), guard.len()) }?;
             if guard != [POISON; ALIGNMENT] {

@@ -48,6 +48,16 @@ impl<T> Address<T> {
         Self(raw, PhantomData)
     }
 
+    /// A place in the host's memory, for the driver to copy from or to.
+    pub fn of_host(pointer: *const T) -> Self {
+        Self::new(pointer.expose_provenance() as u64)
+    }
+
+    /// The host's pointer to a place in its own memory.
+    pub fn on_host(self) -> *mut T {
+        std::ptr::with_exposed_provenance_mut(self.0 as usize)
+    }
+
     /// The driver's own value.
     pub fn raw(self) -> u64 {
         self.0

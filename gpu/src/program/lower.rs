@@ -7,7 +7,9 @@ use castiron_graph::{
     fusion::{self, Accepts, AttentionStage, MatmulStage, Products, Stage},
 };
 
-use super::{ALIGNMENT, Buffer, BufferId, Cargo, NormRef, PartRef, Placed, Prepare, Program, RopeRef, Shipment, Task};
+use super::{
+    ALIGNMENT, Buffer, BufferId, Cargo, NormRef, PartRef, Placed, Prepare, Program, RopeRef, SOURCE, Shipment, Task,
+};
 use crate::{
     AttentionKernels, AttentionShape, Kernel, KernelSet, Kernels, MatmulKernels, MatmulShape, SPAN_COLUMNS,
     TILE_COLUMNS, Tiling, args::MOST_PARTS, format::Format, kernels::Fixed,
@@ -52,16 +54,13 @@ impl Program {
         }
         let result = lowering.read(graph.result()?);
         // A step's own rows last through it, so that it can be run again to be timed.
-        for buffer in lowering.input_operand.into_iter().chain(signature.vocabulary.is_none().then_some(0)) {
+        for buffer in lowering.input_operand.into_iter().chain(signature.vocabulary.is_none().then_some(SOURCE)) {
             lowering.keep(buffer);
         }
         let Lowering { mut kernels, cargo, buffers, tasks, attentions, page_bytes, .. } = lowering;
         let copy = Fixed::new(Kernel::new("copy"), THREADS, &mut kernels);
         let choose = Fixed::new(Kernel::new("choose"), THREADS, &mut kernels);
-        Ok((
-            Self { signature, kernels, buffers, tasks, attentions, source: 0, result, copy, choose, page_bytes },
-            cargo,
-        ))
+        Ok((Self { signature, kernels, buffers, tasks, attentions, result, copy, choose, page_bytes }, cargo))
     }
 }
 
