@@ -1,9 +1,15 @@
 //! A loaded model, and the requests that it takes.
 
-use std::{collections::HashSet, fmt, path::Path, sync::Arc, thread};
+use std::{
+    collections::HashSet,
+    fmt,
+    path::Path,
+    sync::{Arc, OnceLock},
+    thread,
+};
 
 use castiron_graph::{Graph, Limits, Op};
-use castiron_model::{ChatOptions, ModelFile};
+use castiron_model::{ChatOptions, ChatTemplate, ModelFile};
 
 use crate::{
     Device, DeviceChoice, Error, Message, ModelInfo, Options, Progress, Reply, Result, Sequence, Settings, Stage,
@@ -23,6 +29,8 @@ struct Loaded {
     file: ModelFile,
     graph: Graph,
     tokenizer: Tokenizer,
+    /// Read by the first chat, so that a model with a broken one still continues text.
+    template: OnceLock<ChatTemplate>,
     limits: Limits,
 }
 
@@ -55,14 +63,13 @@ impl Model {
             })?;
             tracing::info!(model = file.info().name, %device, ?limits, "loaded");
             let worker = Worker::start(plan, limits.clone())?;
-            Ok(Self(Arc::new(Loaded { worker, device, file, graph, tokenizer, limits })))
+            Ok(Self(Arc::new(Loaded { worker, device, file, graph, tokenizer, template: OnceLock::new(), limits })))
         })
     }
 
     /// Streams the assistant's next turn. The messages are always text: they never become control tokens.
     pub fn chat(&self, messages: &[Message], settings: &Settings) -> Result<Reply> {
-        let template = self.0.file.chat_template()?.ok_or(Error::NoChatTemplate)?;
-        self.reply(template.encode(self.tokenizer(), messages, &ChatOptions::default())?, settings)
+        self.reply(self.template()?.encode(self.tokenizer(), messages, &ChatOptions::default())?, settings)
     }
 
     /// Streams the continuation of a text.
@@ -116,6 +123,14 @@ impl Model {
 
     pub(crate) fn worker(&self) -> &Worker {
         &self.0.worker
+    }
+
+    fn template(&self) -> Result<&ChatTemplate> {
+        if let Some(template) = self.0.template.get() {
+            return Ok(template);
+        }
+        let template = self.0.file.chat_template()?.ok_or(Error::NoChatTemplate)?;
+        Ok(self.0.template.get_or_init(|| template))
     }
 
     fn reply(&self, prompt: Vec<u32>, settings: &Settings) -> Result<Reply> {
