@@ -4,7 +4,8 @@ mod page;
 mod queries;
 
 use castiron_graph::{
-    Attention as Shape, CacheType, Error, Limits, PAGE_POSITIONS, Result, Row, fusion::AttentionStage,
+    Attention as Shape, CacheType, Error, Limits, PAGE_POSITIONS, Result, Row,
+    fusion::{AttentionStage, Keys},
 };
 use half::{bf16, f16};
 use page::{GROUP, Side, Stored};
@@ -69,7 +70,9 @@ impl Attention {
         result: &mut [f32],
         angles: &mut Angles,
     ) -> Result<()> {
-        let AttentionStage { query, key, value, ref rope, shape, .. } = self.stage;
+        let AttentionStage { query, keys: Keys::New { key, value }, ref rope, shape, .. } = self.stage else {
+            return Err(Error::Unsupported("the CPU backend cannot share a cache".into()));
+        };
         let rotation = rope.as_ref().map(|rope| angles.rotation(rope, rows));
         let (side_bytes, width) = (side_bytes(shape, self.cache_type), shape.head_dim.next_multiple_of(GROUP));
         let run = match self.cache_type {
@@ -111,7 +114,7 @@ impl<S: Simd> Pass<'_, S> {
         let Shape { kv_heads, head_dim, .. } = self.shape;
         let (mut padded, mut held) = (vec![0.0; self.width], true);
         for (index, row) in self.rows.iter().enumerate() {
-            let slot = row.span.slot(row.position);
+            let slot = row.span.slot(&self.shape, row.position);
             let page = &mut pages[slot / PAGE_POSITIONS * 2 * self.side_bytes..];
             for ((side, source), bytes) in
                 [(Side::Keys, keys), (Side::Values, values)].into_iter().zip(page.chunks_mut(self.side_bytes))

@@ -3,7 +3,7 @@
 use std::{fmt, sync::Arc};
 
 use castiron_graph::{
-    Backend, CacheType, Ceilings, Error, Graph, Limits, Memory, Op, Plan, Progress, Result, host::HostPlan,
+    Backend, CacheType, Ceilings, Error, Footprint, Graph, Limits, Memory, Op, Plan, Progress, Result, host::HostPlan,
 };
 use rayon::{ThreadPool, ThreadPoolBuilder};
 
@@ -126,8 +126,8 @@ impl Backend for CpuBackend {
         Ok(machine::memory())
     }
 
-    fn page_bytes(&self, graph: &Graph, cache_type: CacheType) -> u64 {
-        graph.attentions().map(|shape| attention::page_bytes(shape, cache_type) as u64).sum()
+    fn footprint(&self, graph: &Graph, cache_type: CacheType) -> Footprint {
+        Footprint::of(graph, |shape| attention::page_bytes(shape, cache_type))
     }
 
     fn compile(&self, graph: &Graph, limits: &Limits, progress: Progress<'_>) -> Result<Box<dyn Plan>> {

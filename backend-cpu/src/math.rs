@@ -28,6 +28,8 @@ pub const ROUNDER: f32 = (3 << 22) as f32;
 pub fn activate<S: Simd>(simd: S, activation: Activation, x: f32) -> f32 {
     match activation {
         Activation::Silu => x / (1.0 + exp(simd, -x)),
+        Activation::GeluTanh => x / (1.0 + exp(simd, -1.595_769 * (x + 0.044715 * x * x * x))),
+        Activation::Sigmoid => 1.0 / (1.0 + exp(simd, -x)),
     }
 }
 

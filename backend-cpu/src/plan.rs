@@ -56,6 +56,11 @@ impl<S: Simd> Program<S> {
                     weight_bytes.insert(Arc::as_ptr(weight), weight.bytes().len() as u64);
                 }
                 Op::Rope(_, rope) => widest_head = widest_head.max(rope.head_dim),
+                Op::Scale(..) | Op::SoftCap(..) | Op::Columns(..) | Op::DeltaNet { .. } | Op::Experts(..) => {
+                    return Err(castiron_graph::Error::Unsupported(
+                        "the CPU backend lacks one of the graph's ops".into(),
+                    ));
+                }
                 _ => (),
             }
         }

@@ -68,7 +68,7 @@ pub fn run<S: Simd>(simd: S, node: &Node, batch: Batch, inputs: &Inputs, result:
                 row.chunks_exact_mut(rope.head_dim).for_each(|head| rotation.turn(index, head))
             })
         }
-        Op::Matmul(..) | Op::Attention { .. } => unreachable!("the fusion pass gives these stages of their own"),
+        _ => unreachable!("the other ops have stages of their own, or were refused"),
     }
 }
 

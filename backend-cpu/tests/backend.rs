@@ -83,5 +83,5 @@ fn the_machine_is_described() {
     let (backend, graph) = (backend(3), attention_graph(attention_shape(4, 2, 64), None).unwrap());
     let memory = backend.memory().unwrap();
     assert!(backend.name().contains("3 threads") && 0 < memory.free && memory.free <= memory.total);
-    assert_eq!(CacheType::ALL.map(|cache_type| backend.page_bytes(&graph, cache_type)), [32_768, 32_768, 17_408]);
+    assert_eq!(CacheType::ALL.map(|cache_type| backend.footprint(&graph, cache_type).page), [32_768, 32_768, 17_408]);
 }

@@ -7,7 +7,9 @@ use castiron_gpu::{
     AttentionKernels, AttentionShape, Context, Kernel, KernelSet, Kernels, Launch, MatmulKernels, MatmulShape,
     MatrixRate, Portable,
     args::{MatmulArgs, Preparation},
+    delta_net::DeltaKernels,
 };
+use castiron_graph::{DeltaShape, Result};
 
 use crate::{
     attention::FlashAttention,
@@ -35,6 +37,10 @@ impl Kernels for Target {
             Some(attention) => Box::new(attention),
             None => Portable::attention(shape, set),
         }
+    }
+
+    fn delta_net(&self, shape: DeltaShape, set: &mut KernelSet) -> Result<Box<dyn DeltaKernels>> {
+        crate::delta_net::kernels(*self, shape, set)
     }
 
     fn matrix_rate(&self) -> MatrixRate {

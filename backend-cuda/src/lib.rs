@@ -2,6 +2,7 @@
 
 mod args;
 mod attention;
+mod delta_net;
 mod devices;
 mod driver;
 mod kernels;

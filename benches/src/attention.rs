@@ -163,7 +163,7 @@ impl<'a> Layers<'a> {
             Ok::<_, Error>(graph)
         };
         let (single, backend) = (graph_of(1)?, device.backend());
-        let cache_bytes = (backend.page_bytes(&single, cache_type) as usize).saturating_mul(limits(count).pages);
+        let cache_bytes = (backend.footprint(&single, cache_type).page as usize).saturating_mul(limits(count).pages);
         let copies = COLD_BYTES.div_ceil(cache_bytes.max(1)).min(MOST_COPIES);
         let graph = graph_of(copies)?;
         let mut plan = backend.compile(&graph, &limits(count), &|_, _| {})?;

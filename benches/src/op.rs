@@ -4,7 +4,7 @@
 //! a cache. The graph's result is the sum of the copies' output rows. A step with outputs thus checks every copy, and
 //! a step with none runs the copies alone.
 
-use castiron::graph::{self, Graph, Input, Sampling, Span, Step, Value, conformance::row_error};
+use castiron::graph::{self, Graph, Input, Span, Step, Value, conformance::row_error};
 
 use crate::{Error, Result};
 
@@ -35,7 +35,7 @@ pub(crate) fn sum(
 }
 
 pub(crate) fn span(values: &[f32], position: usize, pages: Vec<u32>, outputs: usize) -> Span {
-    Span { input: Input::Values(values.to_vec()), position, pages, outputs, sampling: Sampling::default() }
+    Span::new(Input::Values(values.to_vec()), position, pages, outputs)
 }
 
 pub(crate) fn step(spans: impl IntoIterator<Item = Span>) -> Step {

@@ -7,7 +7,7 @@ use std::fmt;
 
 use castiron::{
     Model, Options,
-    graph::{Backend, Input, Limits, Plan, Sampling, Span, Step, reference::Reference},
+    graph::{Backend, Input, Limits, Plan, Span, Step, reference::Reference},
 };
 use rayon::prelude::*;
 use serde::Serialize;
@@ -113,7 +113,7 @@ fn logits(model: &Model, chunk: &[u32], batch: usize) -> Result<Vec<f32>> {
 
 fn exact_logits(reference: &mut dyn Plan, chunk: &[u32], limits: &Limits) -> Result<Vec<f32>> {
     let (input, pages) = (Input::Tokens(chunk.to_vec()), (0..limits.pages as u32).collect());
-    let spans = vec![Span { input, position: 0, pages, outputs: limits.outputs, sampling: Sampling::default() }];
+    let spans = vec![Span::new(input, 0, pages, limits.outputs)];
     Ok(reference.run(&Step { spans, ..Step::default() })?.values)
 }
 

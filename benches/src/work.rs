@@ -35,7 +35,7 @@ impl Work {
 
     /// Every key and value is read once, and multiplied only by the rows that may see it.
     pub fn of_attention(device: &Device, graph: &Graph, cache_type: CacheType, step: StepShape) -> Self {
-        let position_bytes = device.backend().page_bytes(graph, cache_type) as f64 / PAGE_POSITIONS as f64;
+        let position_bytes = device.backend().footprint(graph, cache_type).page as f64 / PAGE_POSITIONS as f64;
         let width: usize = graph.attentions().map(|shape| shape.heads * shape.head_dim).sum();
         let (depth, rows) = (step.depth as f64, step.rows as f64);
         let pairs = rows * (depth + (rows + 1.0) / 2.0);

@@ -152,7 +152,7 @@ fn room(device: &Device, graph: &Graph, info: &ModelInfo, options: &Options) -> 
     });
     Ok(Room {
         trained_context: info.trained_context,
-        page_bytes: device.backend().page_bytes(graph, options.cache_type),
+        page_bytes: device.backend().footprint(graph, options.cache_type).page,
         spare_bytes: device.backend().memory()?.free.saturating_sub(weight_bytes.sum()),
         default_batch: if device.id() == DeviceChoice::Cpu { 512 } else { 2048 },
     })

@@ -1,8 +1,12 @@
 //! The structs that the host and the kernels share. Kernels get them from the generated header `args.cuh`.
 
+mod attention;
 mod declare;
+mod step;
 
+pub use attention::*;
 pub use declare::{Address, DeviceType, Pair};
+pub use step::*;
 
 /// The most matrices in one matmul launch.
 pub const MOST_PARTS: usize = 4;
@@ -33,14 +37,6 @@ crate::device_structs! {
         /// Those of an RMS norm, if there is one.
         gains: Address<f32>,
         epsilon: f32,
-    }
-
-    /// A rotary embedding, or none if the turns are null.
-    struct Rope {
-        /// For each pair, its turns per position times 2^64.
-        turns: Address<u64>,
-        /// Whether a pair's elements are half a head apart.
-        halves: i32,
     }
 
     /// A tiled matrix: see `tile.cuh`.
@@ -75,83 +71,6 @@ crate::device_structs! {
         parts: [Part; MOST_PARTS],
     }
 
-    /// One row of a step. Rows that only fill up a recorded step are all zeros.
-    struct RowInfo {
-        /// A token, or if `chosen` an index among the last step's choices.
-        token: u32,
-        chosen: u32,
-        position: i32,
-        /// Where its sequence's pages start in the step's list.
-        first_page: i32,
-        /// The rows of its span.
-        span_rows: i32,
-    }
-
-    /// One output of a step.
-    struct OutputInfo {
-        seed: u64,
-        temperature: f32,
-        position: u32,
-        row: i32,
-    }
-
-    /// Some of the positions that a span of one row attends to.
-    struct Split {
-        row: i32,
-        position: i32,
-        first_page: i32,
-        start: i32,
-        end: i32,
-        /// Its place among the row's splits, their number, and the place of the first among the step's.
-        index: i32,
-        count: i32,
-        first_of_row: i32,
-    }
-
-    /// Some queries of a longer span. They count a key head's query heads within each of the span's rows.
-    struct QueryBlock {
-        /// The span's first row, and that row's position.
-        row: i32,
-        position: i32,
-        first_page: i32,
-        first_query: i32,
-        end_query: i32,
-    }
-
-    /// A chosen token.
-    struct Choice {
-        token: u32,
-        logprob: f32,
-    }
-
-    /// A step. There is one for each shape of attention, and they differ in their splits and query blocks alone.
-    struct StepInfo {
-        rows: Address<RowInfo>,
-        outputs: Address<OutputInfo>,
-        pages: Address<u32>,
-        splits: Address<Split>,
-        query_blocks: Address<QueryBlock>,
-        /// In host memory.
-        choices: Address<Choice>,
-        /// In host memory: set if the cache cannot hold a value.
-        out_of_range: Address<u32>,
-        split_count: i32,
-    }
-
-    /// For every attention kernel.
-    struct AttentionArgs {
-        step: Address<StepInfo>,
-        queries: Address<f32>,
-        keys: Address<f32>,
-        values: Address<f32>,
-        cache: Address<u8>,
-        partials: Address<u8>,
-        counters: Address<u32>,
-        output: Activations,
-        rope: Rope,
-        scale: f32,
-    }
-
     /// For `repack.cu`.
     struct RepackArgs {
         /// `rows` rows of the file, the first of which belongs to `first_strip`.
@@ -178,19 +97,6 @@ crate::device_structs! {
     struct PrepareArgs {
         x: Activations,
         how: Preparation,
-    }
-
-    /// For `rowwise.cu`. Each op reads the fields that it needs.
-    struct RowwiseArgs {
-        step: Address<StepInfo>,
-        a: Address<f32>,
-        b: Address<f32>,
-        vector: Address<f32>,
-        output: Address<f32>,
-        rope: Rope,
-        width: i32,
-        head_dim: i32,
-        epsilon: f32,
     }
 
     /// The best token of some logits, and their softmax's denominator as `total * exp(peak)`.
@@ -220,4 +126,10 @@ crate::device_structs! {
         chunks: u64,
         only_read: i32,
     }
+}
+
+/// Every shared struct as C++.
+pub(crate) fn all_declarations() -> String {
+    let own = [declarations(), attention::declarations(), step::declarations(), crate::delta_net::args::declarations()];
+    format!("struct StepInfo;\n{}", own.concat())
 }

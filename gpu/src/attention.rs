@@ -1,9 +1,9 @@
 //! What all attention kernels share: the cache's layout, which `kernels/cache.cuh` describes, and a step's work.
 
-use castiron_graph::{Attention, CacheType, Error, PAGE_POSITIONS, Result};
+use castiron_graph::{Attention, CacheType, Error, Limits, PAGE_POSITIONS, Result};
 
 use crate::{
-    Kernel, KernelSet, Launch,
+    Context, Kernel, KernelSet, Launch, SpanInfo,
     args::{AttentionArgs, QueryBlock, Split},
     kernels::Fixed,
 };
@@ -19,13 +19,15 @@ pub struct AttentionShape {
     pub kv_heads: usize,
     /// The width of a head.
     pub head_dim: usize,
+    /// The most positions that a row sees.
+    pub window: Option<usize>,
     /// How keys and values are stored.
     pub cache_type: CacheType,
 }
 
 impl AttentionShape {
-    pub(crate) fn new(Attention { heads, kv_heads, head_dim, .. }: Attention, cache_type: CacheType) -> Self {
-        Self { heads, kv_heads, head_dim, cache_type }
+    pub(crate) fn new(Attention { heads, kv_heads, head_dim, window, .. }: Attention, cache_type: CacheType) -> Self {
+        Self { heads, kv_heads, head_dim, window, cache_type }
     }
 
     pub(crate) fn check(&self, scale: f32) -> Result<()> {
@@ -73,17 +75,27 @@ impl AttentionShape {
     }
 }
 
-/// Where a span lies in its step and its sequence.
-#[derive(Clone, Copy, Debug)]
-pub struct SpanInfo {
-    /// Its first row.
-    pub row: usize,
-    /// The number of its rows.
-    pub rows: usize,
-    /// The first row's position.
-    pub position: usize,
-    /// Where its pages start in the step's list.
-    pub first_page: usize,
+/// The kernels of one shape of attention.
+pub trait AttentionKernels: Send + Sync {
+    /// Adds a span's splits or query blocks.
+    fn divide(&self, _span: SpanInfo, _multiprocessors: usize, _work: &mut AttentionWork) {}
+
+    /// What a split needs of [`Context::scratch`].
+    fn split_bytes(&self) -> usize {
+        0
+    }
+
+    /// The launches of a step. If all its spans have one row, they may not depend on `work` in any other way.
+    fn launches(&self, args: AttentionArgs, work: &AttentionWork, context: &Context) -> Vec<Launch>;
+}
+
+impl dyn AttentionKernels {
+    /// The most splits in a step. Longer sequences never have fewer.
+    pub(crate) fn most_splits(&self, limits: &Limits, multiprocessors: usize) -> usize {
+        let (position, mut work) = (limits.context.next_multiple_of(PAGE_POSITIONS) - 1, AttentionWork::default());
+        self.divide(SpanInfo { rows: 1, position, ..SpanInfo::default() }, multiprocessors, &mut work);
+        limits.sequences.min(limits.rows) * work.splits.len()
+    }
 }
 
 /// A step's attention, divided among blocks.

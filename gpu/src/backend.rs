@@ -2,7 +2,7 @@
 
 use std::{panic, sync::Arc, thread};
 
-use castiron_graph::{Backend, CacheType, Ceilings, Error, Graph, Limits, Memory, Plan, Progress, Result};
+use castiron_graph::{Backend, CacheType, Ceilings, Error, Footprint, Graph, Limits, Memory, Plan, Progress, Result};
 
 use crate::{
     AttentionShape, Driver, KernelCache, Kernels, Program, ceilings, plan::GpuPlan, upload::upload,
@@ -31,8 +31,8 @@ impl Backend for GpuBackend {
         self.driver.memory()
     }
 
-    fn page_bytes(&self, graph: &Graph, cache_type: CacheType) -> u64 {
-        graph.attentions().map(|shape| AttentionShape::new(shape, cache_type).page_bytes() as u64).sum()
+    fn footprint(&self, graph: &Graph, cache_type: CacheType) -> Footprint {
+        Footprint::of(graph, |shape| AttentionShape::new(shape, cache_type).page_bytes())
     }
 
     fn compile(&self, graph: &Graph, limits: &Limits, progress: Progress<'_>) -> Result<Box<dyn Plan>> {

@@ -1,10 +1,11 @@
 //! The kernels that a backend chooses for itself: matmul and attention.
 
-use castiron_graph::Activation;
+use castiron_graph::{Activation, DeltaShape, Result};
 
 use crate::{
-    AttentionShape, AttentionWork, Kernel, KernelId, KernelSet, Launch, SpanInfo, Tiling,
-    args::{Address, AttentionArgs, MatmulArgs, Preparation},
+    AttentionKernels, AttentionShape, Kernel, KernelId, KernelSet, Launch, Tiling,
+    args::{Address, MatmulArgs, Preparation},
+    delta_net::{self, DeltaKernels},
     format::Format,
 };
 
@@ -15,6 +16,11 @@ pub trait Kernels: Send + Sync {
 
     /// Adds to `set` whatever attention needs for any step.
     fn attention(&self, shape: AttentionShape, set: &mut KernelSet) -> Box<dyn AttentionKernels>;
+
+    /// Adds to `set` whatever a delta net needs for any step.
+    fn delta_net(&self, shape: DeltaShape, set: &mut KernelSet) -> Result<Box<dyn DeltaKernels>> {
+        delta_net::portable(shape, set)
+    }
 
     /// The kernel that measures the matrix rate.
     fn matrix_rate(&self) -> MatrixRate;
@@ -36,20 +42,6 @@ pub trait MatmulKernels: Send + Sync {
     fn launch(&self, args: MatmulArgs, prepare: Option<Preparation>, context: &Context) -> Launch;
 }
 
-/// The kernels of one shape of attention.
-pub trait AttentionKernels: Send + Sync {
-    /// Adds a span's splits or query blocks.
-    fn divide(&self, _span: SpanInfo, _multiprocessors: usize, _work: &mut AttentionWork) {}
-
-    /// What a split needs of [`Context::scratch`].
-    fn split_bytes(&self) -> usize {
-        0
-    }
-
-    /// The launches of a step. If all its spans have one row, they may not depend on `work` in any other way.
-    fn launches(&self, args: AttentionArgs, work: &AttentionWork, context: &Context) -> Vec<Launch>;
-}
-
 /// A kernel that takes `CopyArgs`, and runs with one block for each multiprocessor.
 pub struct MatrixRate {
     /// The kernel.
@@ -67,7 +59,7 @@ pub struct Context {
     pub multiprocessors: usize,
     /// Memory with any contents.
     pub scratch: Address<u8>,
-    /// Zeros, to be left as zeros: [`Context::COUNTERS`] for each multiprocessor, or one for each head of each row.
+    /// Zeros, to be left as zeros: [`Context::COUNTERS`] for each multiprocessor, or as many as its task asks for.
     pub counters: Address<u32>,
     /// A zero for each multiprocessor, to be left as zero. The next launch may watch them while both run.
     pub signals: Address<u32>,

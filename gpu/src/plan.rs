@@ -94,7 +94,14 @@ impl GpuPlan {
 
     fn launches(&self, size: StepSize) -> Launches<'_> {
         let (program, workspace) = (&self.program, &self.workspace);
-        Launches { program, workspace, pages: self.limits.pages, size, work: &self.description.work }
+        Launches {
+            program,
+            workspace,
+            limits: &self.limits,
+            size,
+            long_spans: &self.description.long_spans,
+            work: &self.description.work,
+        }
     }
 
     /// The first launch of a step waits for the whole of its description, so that later ones may read it early.

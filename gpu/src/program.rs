@@ -2,14 +2,17 @@
 
 mod constants;
 mod lower;
+mod rope;
 
 use std::sync::Arc;
 
-use castiron_graph::{CacheType, Graph, Result, Rows, Signature, Weight};
+use castiron_graph::{CacheType, Footprint, Graph, Result, Rows, Signature, Weight};
 
 pub(crate) use constants::Constants;
+pub(crate) use lower::{Lowering, decoding_kernel};
+pub(crate) use rope::RopeRef;
 
-use crate::{AttentionKernels, AttentionShape, Kernel, KernelSet, Kernels, MatmulKernels, Tiling, kernels::Fixed};
+use crate::{AttentionKernels, AttentionShape, Kernel, KernelSet, Kernels, Tiling, kernels::Fixed, tasks::Task};
 
 /// Every buffer starts at a multiple of this.
 pub(crate) const ALIGNMENT: usize = 256;
@@ -19,14 +22,14 @@ pub struct Program {
     pub(crate) signature: Signature,
     pub(crate) kernels: KernelSet,
     pub(crate) buffers: Vec<Buffer>,
-    pub(crate) tasks: Vec<Task>,
-    pub(crate) attentions: Vec<(AttentionShape, Box<dyn AttentionKernels>)>,
+    /// Each with the rows that it works on.
+    pub(crate) tasks: Vec<(Rows, Box<dyn Task>)>,
+    pub(crate) attentions: Vec<(AttentionShape, Arc<dyn AttentionKernels>)>,
     /// The output rows of the last value.
     pub(crate) result: BufferId,
     pub(crate) copy: Fixed,
     pub(crate) choose: Fixed,
-    /// The size of one page over all attention tasks.
-    pub(crate) page_bytes: usize,
+    pub(crate) footprint: Footprint,
 }
 
 /// What a program needs on the device before it runs. It holds the graph's weights, and is dropped once they are there.
@@ -72,68 +75,6 @@ pub(crate) struct Buffer {
 pub(crate) struct NormRef {
     pub(crate) gains: usize,
     pub(crate) epsilon: f32,
-}
-
-/// A rotary embedding, by the offset of its turns among the constants.
-#[derive(Clone, Copy)]
-pub(crate) struct RopeRef {
-    pub(crate) turns: usize,
-    pub(crate) halves: bool,
-    pub(crate) head_dim: usize,
-}
-
-/// Makes an operand of f32 rows.
-#[derive(Clone, Copy)]
-pub(crate) struct Prepare {
-    pub(crate) kernel: Fixed,
-    pub(crate) input: BufferId,
-    pub(crate) norm: Option<NormRef>,
-    /// The gate that reads the operand.
-    pub(crate) gate: Option<Placed>,
-    pub(crate) operand: BufferId,
-}
-
-pub(crate) struct PartRef {
-    pub(crate) matrix: Placed,
-    pub(crate) kind: usize,
-    pub(crate) bias: Option<usize>,
-    pub(crate) residual: Option<BufferId>,
-    pub(crate) output: BufferId,
-}
-
-pub(crate) enum Task {
-    /// Converts the step's own rows, which is no part of the graph's time.
-    PrepareInput(Prepare),
-    Embed {
-        kernel: Fixed,
-        table: Placed,
-        output: BufferId,
-    },
-    Matmul {
-        kernels: Arc<dyn MatmulKernels>,
-        prepare: Option<Prepare>,
-        operand: BufferId,
-        parts: Vec<PartRef>,
-    },
-    Attention {
-        /// Its index among the program's shapes of attention.
-        shape: usize,
-        /// Queries, keys and values.
-        inputs: [BufferId; 3],
-        rope: Option<RopeRef>,
-        scale: f32,
-        /// The bytes of a page that earlier tasks hold.
-        page_offset: usize,
-        output: BufferId,
-    },
-    Rowwise {
-        kernel: Fixed,
-        inputs: Vec<BufferId>,
-        /// A norm's gains, or a bias.
-        vector: Option<NormRef>,
-        rope: Option<RopeRef>,
-        output: BufferId,
-    },
 }
 
 impl Program {

@@ -22,7 +22,7 @@ impl Sources {
             }
             folder.dirs().for_each(|folder| collect(folder, files));
         }
-        let shared = args::declarations();
+        let shared = args::all_declarations();
         let args = format!(
             "#pragma once\n#include \"scalars.cuh\"\nconstexpr int PAGE_POSITIONS = {PAGE_POSITIONS};\n{shared}{declarations}"
         );

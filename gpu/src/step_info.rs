@@ -3,23 +3,38 @@
 use castiron_graph::{Input, Limits, PAGE_POSITIONS, Step, StepSize};
 
 use crate::{
-    AttentionWork, Handle, HostMemory, Program, SpanInfo,
+    AttentionWork, Handle, HostMemory, Program,
     args::{Address, Choice, OutputInfo, QueryBlock, RowInfo, Split, StepInfo},
 };
 
 /// Arrays start at multiples of this, which is also the unit in which they are copied.
 pub(crate) const CHUNK_BYTES: usize = 16;
 
+/// Where a span lies in its step and its sequence.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct SpanInfo {
+    /// Its first row.
+    pub row: usize,
+    /// The number of its rows.
+    pub rows: usize,
+    /// The first row's position.
+    pub position: usize,
+    /// Where its pages start in the step's lists.
+    pub first_page: usize,
+}
+
 /// A bound on the size of any step's description.
-pub(crate) fn most_bytes(program: &Program, limits: &Limits, splits: usize) -> usize {
+pub(crate) fn most_bytes(program: &Program, limits: &Limits, multiprocessors: usize) -> usize {
     let pages = limits.sequences.min(limits.rows) * limits.context.div_ceil(PAGE_POSITIONS);
-    let of_attention = program.attentions.iter().map(|(shape, _)| {
+    let of_attention = program.attentions.iter().map(|(shape, kernels)| {
+        let splits = kernels.most_splits(limits, multiprocessors);
         // No query block but a span's last has fewer than 16 queries.
         let blocks = (limits.rows * shape.group_heads()).div_ceil(16) + limits.rows;
         size_of::<StepInfo>() + splits * size_of::<Split>() + blocks * size_of::<QueryBlock>() + 2 * CHUNK_BYTES
     });
     let common = size_of::<StepInfo>() + limits.rows * size_of::<RowInfo>() + limits.outputs * size_of::<OutputInfo>();
-    (common + pages * size_of::<u32>() + of_attention.sum::<usize>() + 4 * CHUNK_BYTES).next_multiple_of(CHUNK_BYTES)
+    (common + 2 * pages * size_of::<u32>() + of_attention.sum::<usize>() + 5 * CHUNK_BYTES)
+        .next_multiple_of(CHUNK_BYTES)
 }
 
 /// A step as kernels see it. Its vectors are reused from step to step.
@@ -27,7 +42,12 @@ pub(crate) fn most_bytes(program: &Program, limits: &Limits, splits: usize) -> u
 pub(crate) struct Description {
     rows: Vec<RowInfo>,
     outputs: Vec<OutputInfo>,
-    pages: Vec<u32>,
+    /// The pages and the window pages. A span's start at the same place in both.
+    pages: [Vec<u32>; 2],
+    /// The spans of more than one row.
+    pub(crate) long_spans: Vec<SpanInfo>,
+    /// For each of the program's shapes of attention, whether it has a window.
+    windowed: Vec<bool>,
     /// For each of the program's shapes of attention.
     pub(crate) work: Vec<AttentionWork>,
 }
@@ -37,7 +57,11 @@ impl Description {
     pub(crate) fn fill(&mut self, step: &Step, size: StepSize, program: &Program, multiprocessors: usize) {
         self.rows.clear();
         self.outputs.clear();
-        self.pages.clear();
+        self.pages.iter_mut().for_each(Vec::clear);
+        self.long_spans.clear();
+        self.windowed.clear();
+        self.windowed.extend(program.attentions.iter().map(|(shape, _)| shape.window.is_some()));
+        let pools = [program.signature.paged, program.signature.windowed];
         self.work.resize_with(program.attentions.len(), AttentionWork::default);
         for work in &mut self.work {
             work.splits.clear();
@@ -45,8 +69,14 @@ impl Description {
         }
         for span in &step.spans {
             let rows = span.input.rows(program.signature.input_width);
-            let info = SpanInfo { row: self.rows.len(), rows, position: span.position, first_page: self.pages.len() };
-            self.pages.extend(&span.pages);
+            let first_page = self.pages[0].len().max(self.pages[1].len());
+            let info = SpanInfo { row: self.rows.len(), rows, position: span.position, first_page };
+            self.long_spans.extend((rows > 1).then_some(info));
+            for (pool, own) in
+                [&span.pages, &span.window_pages].into_iter().enumerate().filter(|(pool, _)| pools[*pool])
+            {
+                self.pages[pool].extend(&own[..(span.position + rows).div_ceil(PAGE_POSITIONS)]);
+            }
             self.rows.extend((0..rows).map(|row| RowInfo {
                 token: match &span.input {
                     Input::Tokens(tokens) => tokens[row],
@@ -57,6 +87,9 @@ impl Description {
                 position: (span.position + row) as i32,
                 first_page: info.first_page as i32,
                 span_rows: rows as i32,
+                is_long: span.long.into(),
+                read_state: span.state.read,
+                write_state: span.state.write,
             }));
             self.outputs.extend((rows - span.outputs..rows).map(|row| OutputInfo {
                 seed: span.sampling.seed,
@@ -89,18 +122,23 @@ impl Description {
         let common = StepInfo {
             rows: writer.append(&self.rows),
             outputs: writer.append(&self.outputs),
-            pages: writer.append(&self.pages),
             choices,
             out_of_range,
             ..StepInfo::default()
         };
-        let with_work = |work: &AttentionWork| StepInfo {
+        let pages = self.pages.each_ref().map(|pages| writer.append(pages));
+        let with_work = |(work, &windowed): (&AttentionWork, &bool)| StepInfo {
+            pages: pages[usize::from(windowed)],
             splits: writer.append(&work.splits),
             query_blocks: writer.append(&work.query_blocks),
             split_count: work.splits.len() as i32,
             ..common
         };
-        let infos: Vec<_> = if self.work.is_empty() { vec![common] } else { self.work.iter().map(with_work).collect() };
+        let infos: Vec<_> = if self.work.is_empty() {
+            vec![common]
+        } else {
+            self.work.iter().zip(&self.windowed).map(with_work).collect()
+        };
         let used = std::mem::take(&mut writer.used);
         writer.append(&infos);
         used

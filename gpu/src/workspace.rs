@@ -1,14 +1,14 @@
 //! All of a plan's device memory, sized before any of it is allocated.
 
 use castiron_graph::{
-    Error, Limits, PAGE_POSITIONS, Result, Rows,
+    Error, Limits, Result, Rows,
     memory::{self, Lifetime},
 };
 
 use crate::{
-    AttentionWork, Context, DeviceMemory, Driver, Handle, Program, SPAN_COLUMNS, SpanInfo, Stream,
+    Context, DeviceMemory, Driver, Handle, Program, SPAN_COLUMNS, Stream,
     args::{Address, Candidate, RowScale},
-    program::{ALIGNMENT, Buffer, Cargo, Task},
+    program::{ALIGNMENT, Buffer, Cargo},
     step_info,
 };
 
@@ -37,6 +37,7 @@ struct Lasting {
 
 pub(crate) struct Workspace {
     pub(crate) matrices: Region,
+    /// The pages, the window pages, then the slots of state.
     pub(crate) cache: Region,
     /// The constants first.
     pub(crate) lasting: Region,
@@ -59,14 +60,10 @@ impl Workspace {
         limits: &Limits,
     ) -> Result<Self> {
         let multiprocessors = driver.multiprocessors();
-        let decoding = limits.sequences.min(limits.rows);
-        let splits = decoding * most_splits(program, limits, multiprocessors);
-        let (buffers, working_bytes) =
-            place_buffers(program, limits, scratch_bytes(program, limits, splits, multiprocessors));
-
-        let heads = program.attentions.iter().map(|(shape, _)| shape.heads).max().unwrap_or(0);
-        let counters = (limits.rows * heads).max(limits.outputs).max(multiprocessors * Context::COUNTERS);
-        let step_bytes = step_info::most_bytes(program, limits, splits);
+        let (buffers, working_bytes) = place_buffers(program, limits, scratch_bytes(program, limits, multiprocessors));
+        let counters = program.tasks.iter().map(|(_, task)| task.counters(limits));
+        let counters = counters.fold(limits.outputs.max(multiprocessors * Context::COUNTERS), usize::max);
+        let step_bytes = step_info::most_bytes(program, limits, multiprocessors);
         let mut lasting_bytes = cargo.constants.bytes.len();
         let mut append = |bytes: usize| {
             lasting_bytes += bytes.next_multiple_of(ALIGNMENT);
@@ -79,7 +76,7 @@ impl Workspace {
             step: append(step_bytes),
         };
 
-        let cache_bytes = program.page_bytes.saturating_mul(limits.pages);
+        let cache_bytes = program.footprint.total(limits) as usize;
         let needed = cache_bytes.saturating_add(cargo.matrix_bytes + lasting_bytes + working_bytes) as u64;
         let free = driver.memory()?.free;
         if needed > free {
@@ -172,23 +169,8 @@ impl Buffer {
     }
 }
 
-/// The most splits of one row. Longer sequences never have fewer.
-fn most_splits(program: &Program, limits: &Limits, multiprocessors: usize) -> usize {
-    let position = limits.context.next_multiple_of(PAGE_POSITIONS) - 1;
-    let splits = program.attentions.iter().map(|(_, kernels)| {
-        let mut work = AttentionWork::default();
-        kernels.divide(SpanInfo { row: 0, rows: 1, position, first_page: 0 }, multiprocessors, &mut work);
-        work.splits.len()
-    });
-    splits.max().unwrap_or(0)
-}
-
-fn scratch_bytes(program: &Program, limits: &Limits, splits: usize, multiprocessors: usize) -> usize {
-    let of_tasks = program.tasks.iter().map(|task| match task {
-        Task::Matmul { kernels, .. } => kernels.scratch_bytes(multiprocessors),
-        Task::Attention { shape, .. } => splits * program.attentions[*shape].1.split_bytes(),
-        _ => 0,
-    });
+fn scratch_bytes(program: &Program, limits: &Limits, multiprocessors: usize) -> usize {
+    let of_tasks = program.tasks.iter().map(|(_, task)| task.scratch_bytes(limits, multiprocessors));
     of_tasks.fold(limits.outputs * CHOICE_SHARES * size_of::<Candidate>(), usize::max)
 }
 

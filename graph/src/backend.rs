@@ -2,7 +2,7 @@
 
 use std::{fmt, str::FromStr, time::Duration};
 
-use crate::{Error, Graph, Result, Step, StepOutput};
+use crate::{Attention, Error, Graph, Result, Step, StepOutput};
 
 /// Positions in one page of the attention cache.
 pub const PAGE_POSITIONS: usize = 64;
@@ -18,8 +18,8 @@ pub trait Backend: Send + Sync {
     /// The memory that plans may use.
     fn memory(&self) -> Result<Memory>;
 
-    /// The size of one cache page, over all of the graph's attention nodes.
-    fn page_bytes(&self, graph: &Graph, cache_type: CacheType) -> u64;
+    /// The sizes of what a sequence keeps between steps.
+    fn footprint(&self, graph: &Graph, cache_type: CacheType) -> Footprint;
 
     /// Loads the weights, readies every kernel and allocates all the memory that steps within `limits` need.
     fn compile(&self, graph: &Graph, limits: &Limits, progress: Progress<'_>) -> Result<Box<dyn Plan>>;
@@ -63,6 +63,10 @@ pub struct Limits {
     pub context: usize,
     /// Pages in the cache, which all sequences share.
     pub pages: usize,
+    /// Pages in the cache of the attention nodes that have a window.
+    pub window_pages: usize,
+    /// Slots of recurrent state.
+    pub states: usize,
     /// How keys and values are stored.
     pub cache_type: CacheType,
     /// Fills working memory with NaN before each step and fails a step that writes outside its buffers. Slow.
@@ -73,7 +77,17 @@ impl Limits {
     /// Room for one sequence of `rows` rows in a single step, all of them outputs.
     pub fn for_rows(rows: usize) -> Self {
         let pages = rows.div_ceil(PAGE_POSITIONS);
-        Self { rows, outputs: rows, sequences: 1, context: rows, pages, cache_type: CacheType::F16, guarded: false }
+        Self {
+            rows,
+            outputs: rows,
+            sequences: 1,
+            context: rows,
+            pages,
+            window_pages: pages,
+            states: 1,
+            cache_type: CacheType::F16,
+            guarded: false,
+        }
     }
 
     /// Fails unless some step fits, and every row, position and cache slot has an index that an `i32` holds.
@@ -85,6 +99,8 @@ impl Limits {
             ("sequences", self.sequences, 1..=MOST),
             ("context", self.context, 1..=MOST),
             ("cache pages", self.pages, 0..=MOST / PAGE_POSITIONS),
+            ("window pages", self.window_pages, 0..=MOST / PAGE_POSITIONS),
+            ("states", self.states, 0..=MOST),
         ] {
             if !allowed.contains(&count) {
                 let (least, most) = allowed.into_inner();
@@ -128,6 +144,35 @@ impl fmt::Display for CacheType {
             Self::Bf16 => "bf16",
             Self::Q8_0 => "q8_0",
         })
+    }
+}
+
+/// The bytes of each thing that [`Limits`] counts, over all of a graph's nodes.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Footprint {
+    /// A page of the attention nodes that have no window.
+    pub page: u64,
+    /// A page of those that have one.
+    pub window_page: u64,
+    /// A slot of recurrent state.
+    pub state: u64,
+}
+
+impl Footprint {
+    /// For a backend whose states are f32, from the size of one node's page.
+    pub fn of(graph: &Graph, page_bytes: impl Fn(Attention) -> usize) -> Self {
+        let pages = |windowed: bool| {
+            let shapes = graph.attentions().filter(|shape| shape.window.is_some() == windowed);
+            shapes.map(|shape| page_bytes(shape) as u64).sum()
+        };
+        let state = graph.delta_nets().map(|shape| (shape.state_len() * size_of::<f32>()) as u64).sum();
+        Self { page: pages(false), window_page: pages(true), state }
+    }
+
+    /// The size of all that the limits allow.
+    pub fn total(&self, limits: &Limits) -> u64 {
+        let parts = [(self.page, limits.pages), (self.window_page, limits.window_pages), (self.state, limits.states)];
+        parts.iter().fold(0, |sum, &(bytes, count)| sum.saturating_add(bytes.saturating_mul(count as u64)))
     }
 }
 

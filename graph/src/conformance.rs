@@ -79,15 +79,20 @@ impl Trial {
     /// The steps under the tightest limits that allow them, guarded.
     pub fn new(graph: Graph, cache_type: CacheType, steps: Vec<Step>) -> Result<Self> {
         let width = Signature::of(&graph)?.input_width;
-        let mut limits = Limits { pages: 0, cache_type, guarded: true, ..Limits::for_rows(1) };
+        let mut limits = Limits { pages: 0, window_pages: 0, cache_type, guarded: true, ..Limits::for_rows(1) };
         for step in &steps {
             limits.rows = limits.rows.max(step.rows(width).count());
             limits.outputs = limits.outputs.max(step.spans.iter().map(|span| span.outputs).sum());
             limits.sequences = limits.sequences.max(step.spans.len());
             for span in &step.spans {
-                let paged = (span.pages.len() * PAGE_POSITIONS).saturating_sub(PAGE_POSITIONS - 1);
+                let paged =
+                    (span.pages.len().max(span.window_pages.len()) * PAGE_POSITIONS).saturating_sub(PAGE_POSITIONS - 1);
                 limits.context = limits.context.max(span.position.saturating_add(span.input.rows(width))).max(paged);
-                limits.pages = span.pages.iter().fold(limits.pages, |pages, &page| pages.max(page as usize + 1));
+                let hold =
+                    |count: usize, used: &[u32]| used.iter().fold(count, |count, &index| count.max(index as usize + 1));
+                limits.pages = hold(limits.pages, &span.pages);
+                limits.window_pages = hold(limits.window_pages, &span.window_pages);
+                limits.states = hold(limits.states, &[span.state.read, span.state.write]);
             }
         }
         Ok(Self { graph, limits, steps, same_bits: Vec::new(), overflows: None })

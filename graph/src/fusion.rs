@@ -49,7 +49,8 @@ impl Stage {
                 [*input].into_iter().chain(products.iter().filter_map(|product| product.residual)).collect()
             }
             Self::Matmul(stage) => vec![stage.input],
-            Self::Attention(stage) => vec![stage.query, stage.key, stage.value],
+            Self::Attention(AttentionStage { query, keys: Keys::New { key, value }, .. }) => vec![*query, *key, *value],
+            Self::Attention(stage) => vec![stage.query],
             Self::Single(value) => graph.node(*value).op.inputs(),
         }
     }
@@ -114,14 +115,28 @@ pub struct Product {
 pub struct AttentionStage {
     /// Queries, before `rope`.
     pub query: Value,
-    /// Keys, before `rope`.
-    pub key: Value,
-    /// Values.
-    pub value: Value,
+    /// What it attends over.
+    pub keys: Keys,
     /// Applied to the queries and keys first.
     pub rope: Option<Rope>,
     /// The shape of the heads.
     pub shape: Attention,
+    /// For each head, a score that has no value.
+    pub sinks: Option<Vector>,
     /// The result.
     pub output: Value,
+}
+
+/// The keys and values of an attention stage.
+#[derive(Clone, Copy, Debug)]
+pub enum Keys {
+    /// Stored in the stage's own cache first.
+    New {
+        /// Keys, before `rope`.
+        key: Value,
+        /// Values.
+        value: Value,
+    },
+    /// Those in the cache of the earlier stage with this node.
+    Shared(Value),
 }

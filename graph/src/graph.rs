@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use crate::{Activation, Attention, Error, Norm, Op, Result, Rope, Vector, Weight};
+use crate::{Activation, Attention, DeltaNet, DeltaShape, Error, Experts, Norm, Op, Result, Rope, Vector, Weight};
 
 /// The result of a node.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
@@ -67,7 +67,7 @@ impl Graph {
         self.nodes.iter().enumerate().map(|(index, node)| (Value(index), node))
     }
 
-    /// The shape of each attention node, in order.
+    /// The shape of each attention node that has a cache of its own, in order.
     pub fn attentions(&self) -> impl Iterator<Item = Attention> {
         self.nodes.iter().filter_map(|node| match node.op {
             Op::Attention { shape, .. } => Some(shape),
@@ -75,20 +75,58 @@ impl Graph {
         })
     }
 
+    /// The shape of each delta net, in order.
+    pub fn delta_nets(&self) -> impl Iterator<Item = DeltaShape> {
+        self.nodes.iter().filter_map(|node| match &node.op {
+            Op::DeltaNet { net, .. } => Some(net.shape),
+            _ => None,
+        })
+    }
+
+    /// The widest window among the attention nodes, if any has one.
+    pub fn window(&self) -> Option<usize> {
+        self.attentions().filter_map(|shape| shape.window).max()
+    }
+
+    /// The most positions of a sequence that is not [long](crate::Span::long), if that makes a difference.
+    pub fn long_after(&self) -> Option<usize> {
+        self.nodes.iter().find_map(|node| match &node.op {
+            Op::Rope(_, rope) => rope.long.as_ref().map(|long| long.after),
+            _ => None,
+        })
+    }
+
+    /// The shape of an attention node, also of one that reads another's cache.
+    pub fn attention_shape(&self, value: Value) -> Option<Attention> {
+        match self.nodes.get(value.0)?.op {
+            Op::Attention { shape, .. } => Some(shape),
+            Op::SharedAttention { source, .. } => self.attention_shape(source),
+            _ => None,
+        }
+    }
+
     /// Adds [`Op::Input`].
     pub fn input(&mut self, width: usize) -> Result<Value> {
         self.source(Op::Input, width)
     }
 
-    /// Adds [`Op::Embed`].
+    /// Adds [`Op::Embed`]. A graph that starts with one may have more, for as many tokens.
     pub fn embed(&mut self, table: &Arc<Weight>) -> Result<Value> {
-        self.source(Op::Embed(table.clone()), table.inputs())
+        let (op, width) = (Op::Embed(table.clone()), table.inputs());
+        match self.nodes.first() {
+            Some(Node { op: Op::Embed(first), .. }) if first.outputs() <= table.outputs() => {
+                Ok(self.push(op, Rows::All, width))
+            }
+            _ => self.source(op, width),
+        }
     }
 
     /// Adds [`Op::RmsNorm`].
     pub fn rms_norm(&mut self, x: Value, gains: Vector, epsilon: f32) -> Result<Value> {
-        let width = gains.len();
-        let rows = self.expect("rms_norm", x, width)?;
+        let (rows, width) = self.shape(x)?;
+        if !width.is_multiple_of(gains.len()) {
+            return Err(Error::Shape(format!("rms_norm: {} gains do not divide rows of {width}", gains.len())));
+        }
         Ok(self.push(Op::RmsNorm(x, Norm { gains, epsilon }), rows, width))
     }
 
@@ -121,6 +159,30 @@ impl Graph {
         Ok(self.push(Op::Activate(x, activation), rows, width))
     }
 
+    /// Adds [`Op::Scale`].
+    pub fn scale(&mut self, x: Value, factor: f32) -> Result<Value> {
+        let (rows, width) = self.shape(x)?;
+        Ok(self.push(Op::Scale(x, factor), rows, width))
+    }
+
+    /// Adds [`Op::SoftCap`].
+    pub fn soft_cap(&mut self, x: Value, cap: f32) -> Result<Value> {
+        let (rows, width) = self.shape(x)?;
+        if !is_positive(cap) {
+            return Err(Error::Shape(format!("soft_cap: the cap is {cap}, but must be above zero")));
+        }
+        Ok(self.push(Op::SoftCap(x, cap), rows, width))
+    }
+
+    /// Adds [`Op::Columns`].
+    pub fn columns(&mut self, x: Value, columns: Arc<[u32]>) -> Result<Value> {
+        let ((rows, width), count) = (self.shape(x)?, columns.len());
+        if columns.iter().max().is_none_or(|&last| last as usize >= width) {
+            return Err(Error::Shape(format!("columns: needs at least one, and all within rows of {width}")));
+        }
+        Ok(self.push(Op::Columns(x, columns), rows, count))
+    }
+
     /// Adds [`Op::Softmax`].
     pub fn softmax(&mut self, x: Value) -> Result<Value> {
         let (rows, width) = self.shape(x)?;
@@ -131,7 +193,12 @@ impl Graph {
     pub fn rope(&mut self, x: Value, rope: &Rope) -> Result<Value> {
         let width = self.width_of_all_rows("rope", x)?;
         let (head_dim, pairs) = (rope.head_dim, rope.frequencies.len());
-        if !width.is_multiple_of(head_dim) || pairs * 2 != head_dim {
+        let alike = rope.frequencies_for(true).len() == pairs;
+        if !width.is_multiple_of(head_dim)
+            || !head_dim.is_multiple_of(2)
+            || !(1..=head_dim / 2).contains(&pairs)
+            || !alike
+        {
             return Err(Error::Shape(format!(
                 "rope: {pairs} frequencies do not suit heads of {head_dim} in rows of {width}"
             )));
@@ -141,7 +208,28 @@ impl Graph {
 
     /// Adds [`Op::Attention`], with a cache of its own.
     pub fn attention(&mut self, query: Value, key: Value, value: Value, shape: Attention) -> Result<Value> {
+        self.attention_with_sinks(query, key, value, shape, None)
+    }
+
+    /// Adds [`Op::Attention`], with a cache of its own and any sinks.
+    pub fn attention_with_sinks(
+        &mut self,
+        query: Value,
+        key: Value,
+        value: Value,
+        shape: Attention,
+        sinks: Option<Vector>,
+    ) -> Result<Value> {
         let Attention { heads, kv_heads, head_dim, .. } = shape;
+        let sound = shape.window != Some(0)
+            && shape.soft_cap.is_none_or(is_positive)
+            && shape.sharpening.is_none_or(|by| by.period > 0 && (by.rate == 0.0 || is_positive(by.rate)))
+            && sinks.as_ref().is_none_or(|sinks| sinks.len() == heads);
+        if !sound {
+            return Err(Error::Shape(format!(
+                "attention: its window, cap, sharpening or sinks are unusable: {shape:?}"
+            )));
+        }
         if !heads.is_multiple_of(kv_heads) {
             return Err(Error::Shape(format!("attention: {heads} heads cannot share {kv_heads} key heads evenly")));
         }
@@ -149,7 +237,37 @@ impl Graph {
             self.width_of_all_rows("attention", x)?;
             self.expect(&format!("attention's {name}"), x, heads.saturating_mul(head_dim))?;
         }
-        Ok(self.push(Op::Attention { query, key, value, shape }, Rows::All, heads * head_dim))
+        Ok(self.push(Op::Attention { query, key, value, shape, sinks }, Rows::All, heads * head_dim))
+    }
+
+    /// Adds [`Op::SharedAttention`].
+    pub fn shared_attention(&mut self, query: Value, source: Value) -> Result<Value> {
+        let Some(&Node { op: Op::Attention { .. }, width, .. }) = self.nodes.get(source.0) else {
+            return Err(Error::Shape("shared_attention: its source has no cache".into()));
+        };
+        self.width_of_all_rows("shared_attention", query)?;
+        self.expect("shared_attention", query, width)?;
+        Ok(self.push(Op::SharedAttention { query, source }, Rows::All, width))
+    }
+
+    /// Adds [`Op::DeltaNet`], with a state of its own. The inputs are its `mixed`, `gate`, `decay` and `strength`.
+    pub fn delta_net(&mut self, inputs: [Value; 4], net: DeltaNet) -> Result<Value> {
+        net.check()?;
+        let (shape, [mixed, gate, decay, strength]) = (net.shape, inputs);
+        let widths = [shape.mixed_width(), shape.value_width(), shape.value_heads, shape.value_heads];
+        for (x, width) in inputs.into_iter().zip(widths) {
+            self.width_of_all_rows("delta_net", x)?;
+            self.expect("delta_net", x, width)?;
+        }
+        Ok(self.push(Op::DeltaNet { mixed, gate, decay, strength, net: net.into() }, Rows::All, shape.value_width()))
+    }
+
+    /// Adds [`Op::Experts`].
+    pub fn experts(&mut self, x: Value, experts: Experts) -> Result<Value> {
+        experts.check()?;
+        let width = experts.norm.gains.len();
+        let rows = self.expect("experts", x, width)?;
+        Ok(self.push(Op::Experts(x, experts.into()), rows, width))
     }
 
     /// Adds [`Op::SelectOutputs`].
@@ -196,4 +314,8 @@ impl Graph {
         self.nodes.push(Node { op, rows, width });
         Value(self.nodes.len() - 1)
     }
+}
+
+fn is_positive(x: f32) -> bool {
+    x.is_finite() && x > 0.0
 }

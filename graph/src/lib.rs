@@ -17,10 +17,13 @@ pub mod reference;
 mod step;
 mod weight;
 
-pub use backend::{Backend, CacheType, Ceilings, Limits, Memory, PAGE_POSITIONS, Plan, Progress};
+pub use backend::{Backend, CacheType, Ceilings, Footprint, Limits, Memory, PAGE_POSITIONS, Plan, Progress};
 pub use castiron_quant::WeightType;
 pub use error::{Error, Result};
 pub use graph::{Graph, Node, Rows, Value};
-pub use op::{Activation, Attention, Norm, Op, Pairing, Rope};
-pub use step::{Choice, Input, Readback, Row, Sampling, Signature, Span, Step, StepOutput, StepSize};
+pub use op::{
+    Activation, Attention, DeltaNet, DeltaShape, Expert, Experts, Gating, HeadOrder, LongRope, Norm, Op, Pairing, Rope,
+    Router, SharedExpert, Sharpening,
+};
+pub use step::{Choice, Input, Readback, Row, Sampling, Signature, Span, StateSlots, Step, StepOutput, StepSize};
 pub use weight::{Bytes, Vector, Weight};

@@ -1,6 +1,12 @@
 //! The closed set of operations. Every value is a matrix of f32 with one row for each token.
 
+mod delta_net;
+mod experts;
+
 use std::sync::Arc;
+
+pub use delta_net::{DeltaNet, DeltaShape, HeadOrder};
+pub use experts::{Expert, Experts, Gating, Router, SharedExpert};
 
 use crate::{Value, Vector, Weight};
 
@@ -11,7 +17,7 @@ pub enum Op {
     Input,
     /// The matrix's row for each of the step's tokens.
     Embed(Arc<Weight>),
-    /// Each row over its root mean square, times the gains.
+    /// Each run of as many columns as there are gains, over its root mean square and times the gains.
     RmsNorm(Value, Norm),
     /// Each row times the transposed matrix.
     Matmul(Value, Arc<Weight>),
@@ -23,6 +29,12 @@ pub enum Op {
     Mul(Value, Value),
     /// A function of each element.
     Activate(Value, Activation),
+    /// Each element times the factor.
+    Scale(Value, f32),
+    /// `cap * tanh(x / cap)` of each element.
+    SoftCap(Value, f32),
+    /// These columns of each row, in this order.
+    Columns(Value, Arc<[u32]>),
     /// The softmax of each row.
     Softmax(Value),
     /// Each head turned by its row's position.
@@ -37,7 +49,31 @@ pub enum Op {
         value: Value,
         /// The shape of the heads.
         shape: Attention,
+        /// For each head, a score that joins the softmax as it is, and has no value.
+        sinks: Option<Vector>,
     },
+    /// Attends over the cache of an earlier [`Op::Attention`], with that node's shape and no sinks.
+    SharedAttention {
+        /// Queries.
+        query: Value,
+        /// The node whose cache it reads.
+        source: Value,
+    },
+    /// A gated delta net, which carries a state of fixed size along each sequence.
+    DeltaNet {
+        /// Queries, keys and values side by side, before the convolution.
+        mixed: Value,
+        /// The gate on the result, as wide as the values.
+        gate: Value,
+        /// For each value head, what sets the state's decay.
+        decay: Value,
+        /// For each value head, what sets how strongly the state is written.
+        strength: Value,
+        /// The shape and the constants.
+        net: Arc<DeltaNet>,
+    },
+    /// A norm, then a mixture of gated feed-forward networks.
+    Experts(Value, Arc<Experts>),
     /// Keeps only the rows whose results the step asks for.
     SelectOutputs(Value),
 }
@@ -45,17 +81,28 @@ pub enum Op {
 /// The parameters of an RMS norm.
 #[derive(Clone, Debug)]
 pub struct Norm {
-    /// One gain for each column.
+    /// One gain for each column of a row, or of a head.
     pub gains: Vector,
     /// Added to the mean square.
     pub epsilon: f32,
 }
 
-/// A function of one element. None grows its argument's magnitude, which range guards rely on.
+/// A function of one element.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Activation {
     /// `x / (1 + exp(-x))`.
     Silu,
+    /// `x / 2 * (1 + tanh(sqrt(2 / pi) * (x + 0.044715 * x^3)))`.
+    GeluTanh,
+    /// `1 / (1 + exp(-x))`.
+    Sigmoid,
+}
+
+impl Activation {
+    /// Whether no result is larger in magnitude than its argument, which the range guard of a fused gate relies on.
+    pub fn never_grows(self) -> bool {
+        self != Self::Sigmoid
+    }
 }
 
 /// Rotary position embedding.
@@ -63,10 +110,36 @@ pub enum Activation {
 pub struct Rope {
     /// The width of a head.
     pub head_dim: usize,
-    /// Radians per position for each pair, any scaling included. There are `head_dim / 2`.
+    /// Radians per position for each pair, any scaling included. The pairs fill the start of a head, and the rest of it
+    /// stays as it is.
     pub frequencies: Arc<[f64]>,
+    /// What replaces them in a [long](crate::Span::long) span.
+    pub long: Option<LongRope>,
+    /// The factor on every element of a pair.
+    pub gain: f32,
     /// Which elements form a pair.
     pub pairing: Pairing,
+}
+
+impl Rope {
+    /// With no gain, and the same frequencies at every length.
+    pub fn new(head_dim: usize, frequencies: Arc<[f64]>, pairing: Pairing) -> Self {
+        Self { head_dim, frequencies, long: None, gain: 1.0, pairing }
+    }
+
+    /// The frequencies of a span that is [long](crate::Span::long), or is not.
+    pub fn frequencies_for(&self, long: bool) -> &Arc<[f64]> {
+        self.long.as_ref().filter(|_| long).map_or(&self.frequencies, |long| &long.frequencies)
+    }
+}
+
+/// The frequencies of a sequence that has outgrown the length that a model was first trained at.
+#[derive(Clone, Debug, PartialEq)]
+pub struct LongRope {
+    /// The most positions of a sequence that is not long.
+    pub after: usize,
+    /// As many as the usual ones.
+    pub frequencies: Arc<[f64]>,
 }
 
 /// Which two elements of a head turn together.
@@ -74,7 +147,7 @@ pub struct Rope {
 pub enum Pairing {
     /// `2i` and `2i + 1`, as in Llama GGUF files.
     Adjacent,
-    /// `i` and `i + head_dim / 2`, as in Hugging Face checkpoints.
+    /// `i` and `i + pairs`, as in Hugging Face checkpoints.
     Halves,
 }
 
@@ -89,6 +162,41 @@ pub struct Attention {
     pub head_dim: usize,
     /// The factor on each score.
     pub scale: f32,
+    /// A further factor, which grows with the query's position.
+    pub sharpening: Option<Sharpening>,
+    /// Scaled scores become `cap * tanh(score / cap)`.
+    pub soft_cap: Option<f32>,
+    /// The most positions that a row sees, its own included. Its cache is then in a span's
+    /// [window pages](crate::Span::window_pages).
+    pub window: Option<usize>,
+}
+
+impl Attention {
+    /// Over the whole sequence, with scores divided by the root of `head_dim`.
+    pub fn new(heads: usize, kv_heads: usize, head_dim: usize) -> Self {
+        let scale = (head_dim as f32).sqrt().recip();
+        Self { heads, kv_heads, head_dim, scale, sharpening: None, soft_cap: None, window: None }
+    }
+
+    /// The first position that the row at `position` sees.
+    pub fn first_seen(&self, position: usize) -> usize {
+        self.window.map_or(0, |window| (position + 1).saturating_sub(window))
+    }
+
+    /// The factor on the scores of the row at `position`.
+    pub fn scale_at(&self, position: usize) -> f64 {
+        let growth = |Sharpening { rate, period }| f64::from(rate) * ((position / period) as f64).ln_1p();
+        f64::from(self.scale) * (1.0 + self.sharpening.map_or(0.0, growth))
+    }
+}
+
+/// The factor `1 + rate * ln(1 + floor(position / period))`.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Sharpening {
+    /// Zero or more.
+    pub rate: f32,
+    /// In positions.
+    pub period: usize,
 }
 
 impl Op {
@@ -100,11 +208,26 @@ impl Op {
             | Op::Matmul(x, _)
             | Op::Bias(x, _)
             | Op::Activate(x, _)
+            | Op::Scale(x, _)
+            | Op::SoftCap(x, _)
+            | Op::Columns(x, _)
+            | Op::SharedAttention { query: x, .. }
+            | Op::Experts(x, _)
             | Op::Softmax(x)
             | Op::Rope(x, _)
             | Op::SelectOutputs(x) => vec![x],
             Op::Add(a, b) | Op::Mul(a, b) => vec![a, b],
             Op::Attention { query, key, value, .. } => vec![query, key, value],
+            Op::DeltaNet { mixed, gate, decay, strength, .. } => vec![mixed, gate, decay, strength],
+        }
+    }
+
+    /// The matrices that this op reads.
+    pub fn weights(&self) -> Vec<&Arc<Weight>> {
+        match self {
+            Op::Embed(weight) | Op::Matmul(_, weight) => vec![weight],
+            Op::Experts(_, experts) => experts.weights().collect(),
+            _ => vec![],
         }
     }
 }

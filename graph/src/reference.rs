@@ -1,6 +1,8 @@
 //! The meaning of every op, as plain f64 arithmetic with no fusion and an exact cache.
 
 mod attention;
+mod delta_net;
+mod experts;
 mod matmul;
 #[cfg(test)]
 mod tests;
@@ -8,8 +10,8 @@ mod tests;
 use rayon::prelude::*;
 
 use crate::{
-    Activation, Backend, CacheType, Ceilings, Error, Graph, Limits, Memory, Norm, Op, PAGE_POSITIONS, Pairing, Plan,
-    Progress, Result, Rope, Row, Rows, Signature, Step, StepOutput, StepSize, Value, Weight,
+    Activation, Backend, CacheType, Ceilings, Error, Footprint, Graph, Limits, Memory, Norm, Op, PAGE_POSITIONS,
+    Pairing, Plan, Progress, Result, Rope, Row, Rows, Signature, Step, StepOutput, StepSize, Value, Weight,
     host::{Evaluate, HostPlan},
 };
 
@@ -27,9 +29,10 @@ impl Backend for Reference {
         Ok(Memory { free: i64::MAX as u64, total: i64::MAX as u64 })
     }
 
-    fn page_bytes(&self, graph: &Graph, _: CacheType) -> u64 {
-        let values: usize = graph.attentions().map(|shape| 2 * shape.kv_heads * shape.head_dim).sum();
-        (values * PAGE_POSITIONS * size_of::<f64>()) as u64
+    fn footprint(&self, graph: &Graph, _: CacheType) -> Footprint {
+        let narrow =
+            Footprint::of(graph, |shape| 2 * shape.kv_heads * shape.head_dim * PAGE_POSITIONS * size_of::<f64>());
+        Footprint { state: 2 * narrow.state, ..narrow }
     }
 
     fn compile(&self, graph: &Graph, limits: &Limits, _: Progress<'_>) -> Result<Box<dyn Plan>> {
@@ -51,6 +54,8 @@ struct Evaluator {
     signature: Signature,
     /// One for each node, and empty unless it attends.
     caches: Vec<attention::Cache>,
+    /// One for each node, and empty unless it is a delta net.
+    states: Vec<delta_net::States>,
     /// The node after which each value can be freed.
     last_readers: Vec<Option<Value>>,
 }
@@ -62,7 +67,8 @@ impl Evaluator {
             node.op.inputs().into_iter().for_each(|input| last_readers[input.0] = Some(reader));
         }
         let caches = graph.nodes().iter().map(|_| attention::Cache::default()).collect();
-        Self { graph: graph.clone(), signature, caches, last_readers }
+        let states = graph.nodes().iter().map(|_| delta_net::States::default()).collect();
+        Self { graph: graph.clone(), signature, caches, states, last_readers }
     }
 }
 
@@ -75,18 +81,32 @@ impl Evaluate for Evaluator {
             let result = match &node.op {
                 Op::Input => input(step),
                 Op::Embed(table) => embed(step, table),
-                Op::RmsNorm(x, norm) => each_row(of(x), width, |_, row| rms_norm(row, norm)),
+                Op::RmsNorm(x, norm) => each_row(of(x), norm.gains.len(), |_, row| rms_norm(row, norm)),
                 Op::Matmul(x, weight) => matmul::matmul(of(x), weight),
                 Op::Bias(x, bias) => each_element(of(x), |index, x| x + f64::from(bias[index % width])),
                 Op::Add(a, b) => each_element(of(a), |index, a| a + of(b)[index]),
                 Op::Mul(a, b) => each_element(of(a), |index, a| a * of(b)[index]),
-                Op::Activate(x, Activation::Silu) => each_element(of(x), |_, x| x / (1.0 + (-x).exp())),
-                Op::Softmax(x) => each_row(of(x), width, |_, row| softmax(row)),
-                Op::Rope(x, rope) => each_row(of(x), width, |index, row| rotate(row, rope, rows[index].position)),
-                Op::Attention { query, key, value, shape } => {
-                    self.caches[this.0].store(&rows, of(key), of(value), shape);
-                    self.caches[this.0].attend(&rows, of(query), shape)
+                Op::Activate(x, activation) => each_element(of(x), |_, x| activate(*activation, x)),
+                Op::Scale(x, factor) => each_element(of(x), |_, x| x * f64::from(*factor)),
+                Op::SoftCap(x, cap) => each_element(of(x), |_, x| soft_cap(x, *cap)),
+                Op::Columns(x, columns) => {
+                    let rows = of(x).chunks(self.graph.node(*x).width);
+                    rows.flat_map(|row| columns.iter().map(|&column| row[column as usize])).collect()
                 }
+                Op::Softmax(x) => each_row(of(x), width, |_, row| softmax(row)),
+                Op::Rope(x, rope) => each_row(of(x), width, |index, row| rotate(row, rope, rows[index])),
+                Op::Attention { query, key, value, shape, sinks } => {
+                    self.caches[this.0].store(&rows, of(key), of(value), shape);
+                    self.caches[this.0].attend(&rows, of(query), shape, sinks.as_deref())
+                }
+                Op::SharedAttention { query, source } => {
+                    let shape = self.graph.attention_shape(*source).expect("the graph checked its source");
+                    self.caches[source.0].attend(&rows, of(query), &shape, None)
+                }
+                Op::DeltaNet { mixed, gate, decay, strength, net } => {
+                    self.states[this.0].advance(&rows, [mixed, gate, decay, strength].map(of), net)
+                }
+                Op::Experts(x, experts) => experts::mix(of(x), experts),
                 Op::SelectOutputs(x) => {
                     let outputs = self.signature.output_rows(step, of(x), Rows::All, width);
                     outputs.flat_map(|(_, row)| row).copied().collect()
@@ -131,6 +151,22 @@ fn rms_norm(row: &mut [f64], norm: &Norm) {
     row.iter_mut().zip(norm.gains.iter()).for_each(|(x, &gain)| *x = *x / rms * f64::from(gain));
 }
 
+fn activate(activation: Activation, x: f64) -> f64 {
+    match activation {
+        Activation::Silu => x * sigmoid(x),
+        Activation::GeluTanh => x * sigmoid(2.0 * (2.0 / std::f64::consts::PI).sqrt() * (x + 0.044715 * x.powi(3))),
+        Activation::Sigmoid => sigmoid(x),
+    }
+}
+
+fn sigmoid(x: f64) -> f64 {
+    1.0 / (1.0 + (-x).exp())
+}
+
+fn soft_cap(x: f64, cap: f32) -> f64 {
+    f64::from(cap) * (x / f64::from(cap)).tanh()
+}
+
 fn softmax(row: &mut [f64]) {
     let largest = row.iter().copied().fold(f64::NEG_INFINITY, f64::max);
     row.iter_mut().for_each(|x| *x = (*x - largest).exp());
@@ -138,12 +174,13 @@ fn softmax(row: &mut [f64]) {
     row.iter_mut().for_each(|x| *x /= total);
 }
 
-fn rotate(row: &mut [f64], rope: &Rope, position: usize) {
-    for (pair, frequency) in rope.frequencies.iter().enumerate() {
+fn rotate(row: &mut [f64], rope: &Rope, Row { span, position, .. }: Row) {
+    for (pair, frequency) in rope.frequencies_for(span.long).iter().enumerate() {
         let (sin, cos) = (position as f64 * frequency).sin_cos();
+        let (sin, cos) = (sin * f64::from(rope.gain), cos * f64::from(rope.gain));
         let (a, b) = match rope.pairing {
             Pairing::Adjacent => (2 * pair, 2 * pair + 1),
-            Pairing::Halves => (pair, pair + rope.head_dim / 2),
+            Pairing::Halves => (pair, pair + rope.frequencies.len()),
         };
         for head in row.chunks_exact_mut(rope.head_dim) {
             (head[a], head[b]) = (head[a] * cos - head[b] * sin, head[a] * sin + head[b] * cos);

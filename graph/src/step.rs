@@ -4,7 +4,7 @@ mod check;
 
 pub use check::{Signature, StepSize};
 
-use crate::PAGE_POSITIONS;
+use crate::{Attention, PAGE_POSITIONS};
 
 /// The rows of one pass, grouped by sequence.
 #[derive(Clone, Debug, Default)]
@@ -20,8 +20,7 @@ impl Step {
     pub fn from_rows(values: Vec<f32>, width: usize) -> Self {
         let input = Input::Values(values);
         let outputs = input.rows(width);
-        let pages = (0..outputs.div_ceil(PAGE_POSITIONS) as u32).collect();
-        let span = Span { input, position: 0, pages, outputs, sampling: Sampling::default() };
+        let span = Span::new(input, 0, (0..outputs.div_ceil(PAGE_POSITIONS) as u32).collect(), outputs);
         Self { spans: vec![span], readback: Readback::Values }
     }
 
@@ -52,21 +51,50 @@ pub struct Span {
     pub input: Input,
     /// The position of the first row. The cache holds every earlier one.
     pub position: usize,
-    /// The sequence's cache pages in order, through the last row's. Empty if the graph has no attention.
+    /// The sequence's cache pages in order, through the last row's. Empty if no attention is without a window.
     pub pages: Vec<u32>,
+    /// The same for attention with a window, from a pool of its own. A page that lies wholly before the first row's window
+    /// is never used, so any page may stand in its place.
+    pub window_pages: Vec<u32>,
+    /// Where the sequence's recurrent state is.
+    pub state: StateSlots,
+    /// Whether RoPE takes its [long](crate::LongRope) frequencies. A sequence that becomes long is run again from its start.
+    pub long: bool,
     /// How many rows, counted from the end, are outputs.
     pub outputs: usize,
     /// How tokens are chosen for those rows.
     pub sampling: Sampling,
 }
 
+/// The recurrent state of a span. Writing to another slot leaves the first as a point to go back to.
+///
+/// No other span of the step may read or write the slot that this one writes.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct StateSlots {
+    /// The state before the first row. A span at position zero ignores it.
+    pub read: u32,
+    /// Takes the state after the last row.
+    pub write: u32,
+}
+
 impl Span {
+    /// A greedy span, with the same pages in both pools and the first slot of state.
+    pub fn new(input: Input, position: usize, pages: Vec<u32>, outputs: usize) -> Self {
+        let (state, sampling) = Default::default();
+        Self { input, position, window_pages: pages.clone(), pages, state, long: false, outputs, sampling }
+    }
+
+    /// Its pages in the cache of this attention.
+    pub fn pages_of(&self, attention: &Attention) -> &[u32] {
+        if attention.window.is_some() { &self.window_pages } else { &self.pages }
+    }
+
     /// Where a position is cached, counted in positions from the start of page zero.
     ///
     /// # Panics
     /// If the span has no page for it, which [`Step::check`] rules out through the span's last row.
-    pub fn slot(&self, position: usize) -> usize {
-        self.pages[position / PAGE_POSITIONS] as usize * PAGE_POSITIONS + position % PAGE_POSITIONS
+    pub fn slot(&self, attention: &Attention, position: usize) -> usize {
+        self.pages_of(attention)[position / PAGE_POSITIONS] as usize * PAGE_POSITIONS + position % PAGE_POSITIONS
     }
 }
 

@@ -71,7 +71,7 @@ fn many_rows_cover_every_patch_and_leave_no_sharer_empty() {
 #[test]
 fn splits_cover_a_sequence_and_never_become_fewer() {
     for (name, multiprocessors) in CARDS {
-        let shape = AttentionShape { heads: 32, kv_heads: 8, head_dim: 128, cache_type: CacheType::F16 };
+        let shape = AttentionShape { heads: 32, kv_heads: 8, head_dim: 128, window: None, cache_type: CacheType::F16 };
         let kernels = Target::new(name, None).unwrap().attention(shape, &mut KernelSet::default());
         let mut most = 0;
         for position in (0..3000).chain([32_767, 1 << 20]) {

@@ -79,6 +79,9 @@ impl Job {
             input: self.tokens.get(rows.clone()).map_or(Input::Chosen(self.choice_index), |t| Input::Tokens(t.into())),
             position: self.position + rows.start,
             pages,
+            window_pages: Vec::new(),
+            state: Default::default(),
+            long: false,
             outputs: rows.end.saturating_sub(self.first_output()),
             sampling: match self.goal {
                 Goal::Logits { .. } => Sampling::default(),

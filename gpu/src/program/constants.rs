@@ -1,10 +1,8 @@
 //! The small vectors of a graph, gathered for one upload.
 
-use std::{collections::HashMap, f64::consts::TAU, sync::Arc};
+use std::{collections::HashMap, sync::Arc};
 
-use castiron_graph::{Pairing, Rope};
-
-use super::{ALIGNMENT, NormRef, RopeRef};
+use super::{ALIGNMENT, NormRef};
 use crate::SPAN_COLUMNS;
 
 /// Vectors one after another, each padded with zeros to whole spans.
@@ -24,14 +22,8 @@ impl Constants {
         NormRef { gains: self.vector(&norm.gains), epsilon: norm.epsilon }
     }
 
-    pub(crate) fn rope(&mut self, rope: &Rope) -> RopeRef {
-        let fixed_point = |radians: &f64| ((radians / TAU).rem_euclid(1.0) * 2f64.powi(64)) as u64;
-        let turns: Vec<u64> = rope.frequencies.iter().map(fixed_point).collect();
-        let turns = self.place(rope.frequencies.as_ptr().addr(), &turns);
-        RopeRef { turns, halves: rope.pairing == Pairing::Halves, head_dim: rope.head_dim }
-    }
-
-    fn place<T: bytemuck::Pod>(&mut self, key: usize, values: &[T]) -> usize {
+    /// The offset of the values, which are stored unless their `key`, the address that they came from, is known.
+    pub(crate) fn place<T: bytemuck::Pod>(&mut self, key: usize, values: &[T]) -> usize {
         *self.offsets.entry(key).or_insert_with(|| {
             let offset = self.bytes.len();
             self.bytes.extend_from_slice(bytemuck::cast_slice(values));

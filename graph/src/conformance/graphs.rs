@@ -23,13 +23,13 @@ pub fn matmul_graph(weight: &Arc<Weight>) -> Result<Graph> {
 
 /// Heads with the usual scale.
 pub fn attention_shape(heads: usize, kv_heads: usize, head_dim: usize) -> Attention {
-    Attention { heads, kv_heads, head_dim, scale: (head_dim as f32).sqrt().recip() }
+    Attention::new(heads, kv_heads, head_dim)
 }
 
 /// RoPE with a base of 10,000.
 pub fn rope(head_dim: usize, pairing: Pairing) -> Rope {
     let frequencies = (0..head_dim / 2).map(|pair| 1e4f64.powf(-2.0 * pair as f64 / head_dim as f64)).collect();
-    Rope { head_dim, frequencies, pairing }
+    Rope::new(head_dim, frequencies, pairing)
 }
 
 /// Attention, with RoPE if there is a pairing. A graph has one input, so three thin f16 matrices make the queries, keys

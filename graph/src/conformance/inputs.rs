@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use super::ATTENTION_INPUTS;
-use crate::{Bytes, Error, Input, PAGE_POSITIONS, Result, Sampling, Span, Step, Weight, WeightType, choice::draw};
+use crate::{Bytes, Error, Input, PAGE_POSITIONS, Result, Span, Step, Weight, WeightType, choice::draw};
 
 /// A matrix whose weights have an rms near 0.02.
 pub fn random_weight(weight_type: WeightType, outputs: usize, inputs: usize, seed: u64) -> Result<Arc<Weight>> {
@@ -30,7 +30,7 @@ pub fn random_rows(rows: usize, width: usize, seed: u64) -> Vec<f32> {
 pub fn span(input: Input, position: usize, pages: &[u32], width: usize) -> Span {
     let rows = input.rows(width);
     let pages = pages.iter().copied().take((position + rows).div_ceil(PAGE_POSITIONS)).collect();
-    Span { input, position, pages, outputs: rows, sampling: Sampling::default() }
+    Span::new(input, position, pages, rows)
 }
 
 /// Random rows of a sequence for an [`attention_graph`](super::attention_graph), all of them outputs.

@@ -19,8 +19,8 @@ impl Backend for Faulty<Reference> {
         self.0.memory()
     }
 
-    fn page_bytes(&self, graph: &Graph, cache_type: CacheType) -> u64 {
-        self.0.page_bytes(graph, cache_type)
+    fn footprint(&self, graph: &Graph, cache_type: CacheType) -> crate::Footprint {
+        self.0.footprint(graph, cache_type)
     }
 
     fn compile(&self, graph: &Graph, limits: &Limits, progress: Progress<'_>) -> Result<Box<dyn Plan>> {

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::{Accepts, AttentionStage, MatmulStage, Product, Products, Stage};
+use super::{Accepts, AttentionStage, Keys, MatmulStage, Product, Products, Stage};
 use crate::{Graph, Op, Rope, Value, Weight};
 
 /// Groups the graph's ops into stages, in an order in which they can run.
@@ -17,13 +17,19 @@ pub fn fuse(graph: &Graph, accepts: Accepts) -> Vec<Stage> {
             continue;
         }
         let stage = match node.op {
-            Op::RmsNorm(..) if pass.moves_into_matmuls(value) => continue,
+            Op::RmsNorm(_, ref norm) if norm.gains.len() == node.width && pass.moves_into_matmuls(value) => continue,
             Op::Rope(..) if pass.sole_reader(value).is_some_and(|reader| pass.rotation(reader).is_some()) => continue,
             Op::Matmul(input, _) => Stage::Matmul(pass.matmuls(input, value)),
-            Op::Attention { query, key, value: values, shape } => {
+            Op::Attention { query, key, value: values, shape, ref sinks } => {
                 let rotation = pass.rotation(value);
                 let (query, key, rope) = rotation.map_or((query, key, None), |(q, k, rope)| (q, k, Some(rope.clone())));
-                Stage::Attention(AttentionStage { query, key, value: values, rope, shape, output: value })
+                let keys = Keys::New { key, value: values };
+                Stage::Attention(AttentionStage { query, keys, rope, shape, sinks: sinks.clone(), output: value })
+            }
+            Op::SharedAttention { query, source } => {
+                let (keys, shape) =
+                    (Keys::Shared(source), graph.attention_shape(source).expect("the graph checked it"));
+                Stage::Attention(AttentionStage { query, keys, rope: None, shape, sinks: None, output: value })
             }
             _ => Stage::Single(value),
         };
@@ -67,8 +73,11 @@ impl<'a> Pass<'a> {
         let count = graph.nodes().len();
         let (mut readers, mut pending) = (vec![Vec::new(); count], vec![false; count]);
         for (value, node) in graph.values().rev() {
-            pending[value.0] = value.0 + 1 == count || !readers[value.0].is_empty();
+            pending[value.0] |= value.0 + 1 == count || !readers[value.0].is_empty();
             if pending[value.0] {
+                if let Op::SharedAttention { source, .. } = node.op {
+                    pending[source.0] = true;
+                }
                 node.op.inputs().into_iter().for_each(|input| readers[input.0].insert(0, value));
             }
         }
@@ -125,7 +134,8 @@ impl<'a> Pass<'a> {
         let (output, Op::Mul(..)) = self.epilogue(activated)? else { return None };
         let up = *siblings.iter().find(|(up, _)| self.sole_reader(*up) == Some(output))?;
         let products = Products::Gated { gate: gate.1.clone(), up: up.1.clone(), activation, output };
-        (self.accepts.merged >= 2).then(|| Group { matmuls: vec![gate, up], gate: Some(Gate { activated, products }) })
+        (self.accepts.merged >= 2 && activation.never_grows())
+            .then(|| Group { matmuls: vec![gate, up], gate: Some(Gate { activated, products }) })
     }
 
     /// The stage that holds `matmul`, a reader of `input`.

@@ -39,7 +39,7 @@ fn row_ops() {
 fn rope_turns_each_pair_by_its_position() {
     let rows = [1.0, 2.0, 3.0, 4.0].repeat(2);
     for (pairing, turned) in [(Pairing::Adjacent, [-2.0, 1.0, 3.0, 4.0]), (Pairing::Halves, [-3.0, 2.0, 1.0, 4.0])] {
-        let rope = Rope { head_dim: 4, frequencies: [FRAC_PI_2, 0.0].into(), pairing };
+        let rope = Rope::new(4, [FRAC_PI_2, 0.0].into(), pairing);
         assert_gives(&rows, 4, &[&rows[..4], &turned].concat(), |graph, x| graph.rope(x, &rope));
     }
 }
@@ -64,13 +64,13 @@ fn attention_is_causal_and_neighbouring_heads_share_keys() {
     let expected = [0.0, 0.0, 3.0, 3.0, 0.5, 2.0 / 3.0, 11.0 / 3.0, 19.0 / 5.0];
     assert_gives(&[0.0, 3.0, 1.0, 4.0], 2, &expected, |graph, x| {
         let query = graph.matmul(x, &queries)?;
-        graph.attention(query, x, x, Attention { heads: 4, kv_heads: 2, head_dim: 1, scale: LN_2 })
+        graph.attention(query, x, x, Attention { scale: LN_2, ..Attention::new(4, 2, 1) })
     });
 }
 
 #[test]
 fn the_cache_makes_chunks_equal_one_pass() {
-    let shape = Attention { heads: 1, kv_heads: 1, head_dim: 9, scale: 0.2 };
+    let shape = Attention { scale: 0.2, ..Attention::new(1, 1, 9) };
     let (mut plan, rows) = (plan(9, |graph, x| graph.attention(x, x, x, shape)), random_rows(70, 9, 0));
     let mut run = |rows: &[f32], position, pages: &[u32]| {
         let spans = vec![span(Input::Values(rows.to_vec()), position, pages, 9)];

@@ -1,6 +1,8 @@
 //! Refuses every step that could take a backend out of bounds.
 
-use crate::{Error, Graph, Input, Limits, Op, PAGE_POSITIONS, Result, Rows, Span, Step};
+use std::collections::HashSet;
+
+use crate::{Error, Graph, Input, Limits, Op, PAGE_POSITIONS, Result, Rows, Span, StateSlots, Step};
 
 /// The counts of a valid step.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -51,8 +53,12 @@ pub struct Signature {
     pub result_width: usize,
     /// The rows of the last node.
     pub result_rows: Rows,
-    /// Whether steps need cache pages.
-    pub attends: bool,
+    /// Whether spans need cache pages.
+    pub paged: bool,
+    /// Whether they need window pages.
+    pub windowed: bool,
+    /// Whether they need slots of state.
+    pub recurrent: bool,
 }
 
 impl Signature {
@@ -64,7 +70,9 @@ impl Signature {
             input_width: source.width,
             result_width: result.width,
             result_rows: result.rows,
-            attends: graph.attentions().next().is_some(),
+            paged: graph.attentions().any(|shape| shape.window.is_none()),
+            windowed: graph.window().is_some(),
+            recurrent: graph.delta_nets().next().is_some(),
         })
     }
 
@@ -78,9 +86,18 @@ impl Signature {
         for span in &step.spans {
             let rows = span.input.rows(self.input_width);
             self.check_input(&span.input, previous_choices)?;
-            check_span(span, rows, limits, self.attends)?;
+            check_span(span, rows, limits)?;
+            if self.paged {
+                check_pages(&span.pages, span.position + rows, limits.context, limits.pages)?;
+            }
+            if self.windowed {
+                check_pages(&span.window_pages, span.position + rows, limits.context, limits.window_pages)?;
+            }
             size.rows += rows;
             size.outputs += span.outputs;
+        }
+        if self.recurrent {
+            check_states(step, limits.states)?;
         }
         let StepSize { rows, outputs } = size;
         require!(rows <= limits.rows, "it has {rows} rows, but the limit is {}", limits.rows);
@@ -110,20 +127,33 @@ impl Signature {
     }
 }
 
-fn check_span(span: &Span, rows: usize, limits: &Limits, attends: bool) -> Result<()> {
+fn check_span(span: &Span, rows: usize, limits: &Limits) -> Result<()> {
     let (outputs, temperature, context) = (span.outputs, span.sampling.temperature, limits.context);
     let end = span.position.saturating_add(rows);
     require!(rows > 0, "a span has no rows");
     require!(outputs <= rows, "a span of {rows} rows asks for {outputs} outputs");
     require!(end <= context, "a span reaches {end} positions, but the context is {context}");
     require!(temperature.is_finite() && temperature >= 0.0, "the temperature is {temperature}; use zero or more");
+    Ok(())
+}
 
-    let (pages, most) = (span.pages.len(), context.div_ceil(PAGE_POSITIONS));
-    let needed = if attends { end.div_ceil(PAGE_POSITIONS) } else { 0 };
+fn check_pages(listed: &[u32], end: usize, context: usize, pool: usize) -> Result<()> {
+    let (pages, needed, most) = (listed.len(), end.div_ceil(PAGE_POSITIONS), context.div_ceil(PAGE_POSITIONS));
     require!(pages >= needed, "a span has {pages} cache pages, but its {end} positions need {needed}");
     require!(pages <= most, "a span has {pages} cache pages, but the whole context needs only {most}");
-    if let Some(&page) = span.pages.iter().max() {
-        require!((page as usize) < limits.pages, "page {page} is not in the cache of {} pages", limits.pages);
+    if let Some(&page) = listed.iter().max() {
+        require!((page as usize) < pool, "page {page} is not in the cache of {pool} pages");
+    }
+    Ok(())
+}
+
+fn check_states(step: &Step, slots: usize) -> Result<()> {
+    let written: HashSet<u32> = step.spans.iter().map(|span| span.state.write).collect();
+    require!(written.len() == step.spans.len(), "two spans write one slot of state");
+    for span in &step.spans {
+        let StateSlots { read, write } = span.state;
+        require!((read.max(write) as usize) < slots, "state {} is not among the {slots} slots", read.max(write));
+        require!(span.position == 0 || read == write || !written.contains(&read), "state {read} is read and written");
     }
     Ok(())
 }
@@ -142,6 +172,8 @@ mod tests {
         sequences: 2,
         context: 128,
         pages: 3,
+        window_pages: 0,
+        states: 0,
         cache_type: crate::CacheType::F16,
         guarded: false,
     };

@@ -85,7 +85,7 @@ impl<'a> Builder<'a> {
             Source::Gguf(_) => self.architecture.gguf_pairing,
             Source::Folder(_) => Pairing::Halves,
         };
-        Ok(Rope { head_dim, frequencies: frequencies.into(), pairing })
+        Ok(Rope::new(head_dim, frequencies.into(), pairing))
     }
 
     fn matrix(&mut self, name: &str, shape: [usize; 2], target: Option<WeightType>) -> Result<Arc<Weight>> {

@@ -47,6 +47,6 @@ impl Config {
 
     pub fn attention(&self) -> Attention {
         let Self { heads, kv_heads, head_dim, .. } = *self;
-        Attention { heads, kv_heads, head_dim, scale: (head_dim as f32).sqrt().recip() }
+        Attention::new(heads, kv_heads, head_dim)
     }
 }

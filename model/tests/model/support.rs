@@ -5,7 +5,7 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use castiron_graph::{Backend, Graph, Input, Limits, Readback, Sampling, Span, Step, reference::Reference};
+use castiron_graph::{Backend, Graph, Input, Limits, Readback, Span, Step, reference::Reference};
 use castiron_model::{LoadOptions, Message, ModelFile, Result};
 use serde::{Deserialize, de::DeserializeOwned};
 use serde_json::Value;
@@ -81,13 +81,7 @@ pub fn assert_rejected(path: impl AsRef<Path>, cause: &str) {
 pub fn assert_continues(graph: &Graph, case: &Case, tolerance: f32) {
     let tokens = [&case.prompt_tokens, &case.tokens[..case.tokens.len() - 1]].concat();
     let limits = Limits::for_rows(tokens.len());
-    let span = Span {
-        input: Input::Tokens(tokens),
-        position: 0,
-        pages: (0..limits.pages as u32).collect(),
-        outputs: case.tokens.len(),
-        sampling: Sampling::default(),
-    };
+    let span = Span::new(Input::Tokens(tokens), 0, (0..limits.pages as u32).collect(), case.tokens.len());
     let mut plan = Reference.compile(graph, &limits, &|_, _| {}).unwrap();
     let choices = plan.run(&Step { spans: vec![span], readback: Readback::Choices }).unwrap().choices;
     assert_eq!(choices.iter().map(|choice| choice.token).collect::<Vec<_>>(), case.tokens);

@@ -1,0 +1,37 @@
+//! What a program runs. Each kind of task has a file, which lowers its stage and makes its launches.
+
+mod attention;
+mod delta_net;
+mod embed;
+mod experts;
+mod matmul;
+mod prepare;
+mod rowwise;
+
+use castiron_graph::Limits;
+
+use crate::{Launch, launches::Launches};
+
+/// Threads in a block of a kernel that has no reason to choose otherwise.
+pub(crate) const THREADS: usize = 256;
+
+/// A stage, with offsets in place of addresses.
+pub(crate) trait Task: Send + Sync {
+    /// Its launches in a step where its value has rows. The first will have this `index` in the step.
+    fn launches(&self, step: &Launches, index: usize) -> Vec<Launch>;
+
+    /// What it needs of [`Context::scratch`](crate::Context::scratch).
+    fn scratch_bytes(&self, _limits: &Limits, _multiprocessors: usize) -> usize {
+        0
+    }
+
+    /// What it needs of [`Context::counters`](crate::Context::counters).
+    fn counters(&self, _limits: &Limits) -> usize {
+        0
+    }
+
+    /// Whether it is part of the graph's time.
+    fn is_timed(&self) -> bool {
+        true
+    }
+}

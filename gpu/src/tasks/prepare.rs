@@ -1,0 +1,63 @@
+//! Makes a matmul's operand of f32 rows.
+
+use castiron_graph::{Norm, Value};
+
+use super::Task;
+use crate::{
+    Kernel, Launch, TILE_COLUMNS,
+    args::{Activations, Preparation, PrepareArgs},
+    kernels::Fixed,
+    launches::Launches,
+    program::{BufferId, Lowering, NormRef, Placed},
+};
+
+#[derive(Clone, Copy)]
+pub(crate) struct Prepare {
+    kernel: Fixed,
+    pub(crate) input: BufferId,
+    norm: Option<NormRef>,
+    /// The gate that reads the operand.
+    pub(crate) gate: Option<Placed>,
+    pub(crate) operand: BufferId,
+}
+
+impl Lowering<'_> {
+    pub(crate) fn prepare(&mut self, value: Value, norm: Option<&Norm>) -> Prepare {
+        let tiles = self.graph.node(value).width.div_ceil(TILE_COLUMNS).next_power_of_two();
+        let groups = if tiles > 32 { 32 } else { tiles.clamp(4, 8) };
+        let kernel = Kernel::new("prepare").constant("HELD", tiles.div_ceil(groups));
+        Prepare {
+            kernel: Fixed::new(kernel, groups * 32, &mut self.kernels),
+            input: self.read(value),
+            norm: norm.map(|norm| self.cargo.constants.norm(norm)),
+            gate: None,
+            operand: self.buffer(value, true),
+        }
+    }
+}
+
+impl Prepare {
+    pub(crate) fn how(&self, step: &Launches) -> Preparation {
+        Preparation {
+            gate_rows: self.gate.map(|gate| step.matrix(&gate).longest_rows).unwrap_or_default(),
+            gains: self.norm.map(|norm| step.constant(norm.gains)).unwrap_or_default(),
+            epsilon: self.norm.map_or(0.0, |norm| norm.epsilon),
+        }
+    }
+
+    pub(crate) fn launch(&self, step: &Launches) -> Launch {
+        let x = Activations { values: step.values(self.input), ..step.activations(self.operand) };
+        self.kernel.launch([x.rows as usize, 1], PrepareArgs { x, how: self.how(step) })
+    }
+}
+
+/// On its own it converts the step's rows, which is no part of the graph's time.
+impl Task for Prepare {
+    fn launches(&self, step: &Launches, _: usize) -> Vec<Launch> {
+        vec![self.launch(step)]
+    }
+
+    fn is_timed(&self) -> bool {
+        false
+    }
+}
