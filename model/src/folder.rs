@@ -105,7 +105,7 @@ fn read_shard(path: &Path, tensors: &mut Tensors) -> Result<()> {
         let (start, end) = info.data_offsets;
         let bytes = file.slice(data + start..data + end);
         let bytes = bytes.ok_or_else(|| Error::malformed(path, format!("{name} lies outside the file")))?;
-        if tensors.insert(name.clone(), Tensor { weight_type, shape: info.shape.clone(), bytes }).is_some() {
+        if tensors.insert(name.clone(), Tensor::new(weight_type, info.shape.clone(), bytes)).is_some() {
             return Err(Error::malformed(path, format!("{name} is in another shard too")));
         }
     }

@@ -60,7 +60,7 @@ impl ModelFile {
             architecture: architecture.name.into(),
             trained_context: config.trained_context,
             vocabulary_size: config.vocabulary_size,
-            weight_bytes: tensors.values().map(|tensor| tensor.bytes.len() as u64).sum(),
+            weight_bytes: tensors.values().map(|tensor| tensor.size() as u64).sum(),
         };
         Ok(Self { source, architecture, config, tensors, info })
     }

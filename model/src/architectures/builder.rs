@@ -93,12 +93,13 @@ impl<'a> Builder<'a> {
         let tensor = self.tensor(&weight_name, &shape)?;
         let [outputs, inputs] = shape;
         let stored_name = self.stored_name(&weight_name);
-        let mut weight = Weight::new(stored_name, tensor.weight_type, outputs, inputs, tensor.bytes.clone())?;
+        let blocks = tensor.blocks()?;
+        let mut weight = Weight::new(stored_name, tensor.weight_type, outputs, inputs, blocks.bytes)?;
         if let Some(target) = target {
             weight = quantize(weight, target)?;
         }
         let scale = self.optional_vector(&format!("{name}.scale"), 1)?;
-        Ok(Arc::new(weight.scaled(scale.map_or(1.0, |scale| scale[0]))))
+        Ok(Arc::new(weight.scaled(blocks.scale * scale.map_or(1.0, |scale| scale[0]))))
     }
 
     fn optional_vector(&mut self, name: &str, length: usize) -> Result<Option<Vector>> {
@@ -106,7 +107,7 @@ impl<'a> Builder<'a> {
     }
 
     fn vector(&mut self, name: &str, length: usize) -> Result<Vector> {
-        Ok(self.tensor(name, &[length])?.decode().into())
+        Ok(self.tensor(name, &[length])?.decode()?.into())
     }
 
     fn tensor(&mut self, name: &str, shape: &[usize]) -> Result<&'a Tensor> {

@@ -4,6 +4,8 @@
 //! is checked against the file's size before it is used.
 
 mod cursor;
+#[allow(dead_code)]
+mod field;
 mod value;
 
 use std::{borrow::Cow, collections::HashMap, path::Path};
@@ -12,6 +14,8 @@ use castiron_graph::{Bytes, WeightType};
 use serde::de::DeserializeOwned;
 use serde_json::{Map, Value};
 
+#[allow(unused_imports)]
+pub(crate) use self::field::Field;
 use self::{
     cursor::Cursor,
     value::{Array, Kind},
@@ -124,7 +128,7 @@ impl Gguf {
             }
             let bytes = self.file.slice(start..start.saturating_add(size));
             let bytes = bytes.ok_or_else(|| cursor.cut_short(size as u64))?;
-            if tensors.insert(name.to_string(), Tensor { weight_type, shape, bytes }).is_some() {
+            if tensors.insert(name.to_string(), Tensor::new(weight_type, shape, bytes)).is_some() {
                 return Err(cursor.malformed("occurs twice"));
             }
         }
