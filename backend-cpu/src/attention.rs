@@ -23,11 +23,11 @@ use crate::{
 /// The heads that a thread stores at least, which is about the cost of handing it the work.
 const LEAST_STORED: usize = 8;
 
-pub struct Attention {
-    stage: AttentionStage,
+/// The keys and values of one attention node.
+pub struct Cache {
     cache_type: CacheType,
     /// Every page of the first key head, then those of the next.
-    cache: Buffer,
+    pages: Buffer,
 }
 
 /// The size of a page over all heads.
@@ -49,6 +49,7 @@ fn side_bytes(shape: Shape, cache_type: CacheType) -> usize {
 struct Pass<'a, S> {
     simd: S,
     shape: Shape,
+    sinks: Option<&'a [f32]>,
     rows: &'a [Row<'a>],
     rotation: Option<Rotation<'a>>,
     side_bytes: usize,
@@ -56,23 +57,26 @@ struct Pass<'a, S> {
     width: usize,
 }
 
-impl Attention {
-    pub fn new(stage: AttentionStage, limits: &Limits) -> Result<Self> {
-        let cache = Buffer::new(size([limits.pages, page_bytes(stage.shape, limits.cache_type)]))?;
-        Ok(Self { stage, cache_type: limits.cache_type, cache })
+impl Cache {
+    pub fn new(shape: Shape, limits: &Limits) -> Result<Self> {
+        let count = if shape.window.is_some() { limits.window_pages } else { limits.pages };
+        Ok(Self {
+            cache_type: limits.cache_type,
+            pages: Buffer::new(size([count, page_bytes(shape, limits.cache_type)]))?,
+        })
     }
 
-    pub fn run<S: Simd>(
+    /// Runs a stage that owns or shares this cache.
+    pub fn attend<S: Simd>(
         &mut self,
         simd: S,
+        stage: &AttentionStage,
         rows: &[Row],
         inputs: &Inputs,
         result: &mut [f32],
         angles: &mut Angles,
     ) -> Result<()> {
-        let AttentionStage { query, keys: Keys::New { key, value }, ref rope, shape, .. } = self.stage else {
-            return Err(Error::Unsupported("the CPU backend cannot share a cache".into()));
-        };
+        let AttentionStage { query, keys, ref rope, shape, ref sinks, .. } = *stage;
         let rotation = rope.as_ref().map(|rope| angles.rotation(rope, rows));
         let (side_bytes, width) = (side_bytes(shape, self.cache_type), shape.head_dim.next_multiple_of(GROUP));
         let run = match self.cache_type {
@@ -80,22 +84,28 @@ impl Attention {
             CacheType::Bf16 => Pass::run::<bf16>,
             CacheType::Q8_0 => Pass::run::<i8>,
         };
-        let pass = Pass { simd, shape, rows, rotation, side_bytes, width };
-        let held = run(pass, &mut self.cache, [query, key, value].map(|value| inputs.get(value)), result);
+        let new = match keys {
+            Keys::New { key, value } => Some([inputs.get(key), inputs.get(value)]),
+            Keys::Shared(_) => None,
+        };
+        let pass = Pass { simd, shape, sinks: sinks.as_deref(), rows, rotation, side_bytes, width };
+        let held = run(pass, &mut self.pages, inputs.get(query), new, result);
         if held { Ok(()) } else { Err(Error::CacheRange(self.cache_type)) }
     }
 }
 
 impl<S: Simd> Pass<'_, S> {
-    /// Says whether the cache could hold the keys and values.
-    fn run<T: Stored>(self, cache: &mut [u8], [queries, keys, values]: [&[f32]; 3], result: &mut [f32]) -> bool {
+    /// Says whether the cache could hold the new keys and values.
+    fn run<T: Stored>(self, cache: &mut [u8], queries: &[f32], new: Option<[&[f32]; 2]>, result: &mut [f32]) -> bool {
         let head_bytes = cache.len() / self.shape.kv_heads;
         let heads = cache.par_chunks_mut(head_bytes).enumerate().with_min_len(LEAST_STORED.div_ceil(self.rows.len()));
-        let held = heads.all(|(head, pages)| {
-            self.simd.enable(
-                #[inline(always)]
-                || self.store::<T>(head, pages, keys, values),
-            )
+        let held = new.is_none_or(|[keys, values]| {
+            heads.all(|(head, pages)| {
+                self.simd.enable(
+                    #[inline(always)]
+                    || self.store::<T>(head, pages, keys, values),
+                )
+            })
         });
         if held {
             self.tasks(queries, result).par_iter_mut().with_max_len(1).for_each(|(head, queries)| {
@@ -146,7 +156,13 @@ impl<S: Simd> Pass<'_, S> {
                 tasks.len() - 1
             });
             open_tasks[head] = Some(task);
-            tasks[task].1.push(Query { row, position, values, result });
+            tasks[task].1.push(Query {
+                row,
+                position,
+                sink: self.sinks.map(|sinks| sinks[index % heads]),
+                values,
+                result,
+            });
         }
         tasks
     }
@@ -160,9 +176,9 @@ impl<S: Simd> Pass<'_, S> {
             if let Some(rotation) = self.rotation {
                 rotation.turn(query.row, head);
             }
-            math::scale(head, self.shape.scale);
+            math::scale(head, self.shape.scale_at(query.position) as f32);
         }
         let pages = Pages { bytes, side_bytes: self.side_bytes, width: self.width };
-        queries::attend::<S, T>(self.simd, pages, self.rows[queries[0].row].span, &scaled, queries);
+        queries::attend::<S, T>(self.simd, &self.shape, pages, self.rows[queries[0].row].span, &scaled, queries);
     }
 }

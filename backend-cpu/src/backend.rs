@@ -3,11 +3,12 @@
 use std::{fmt, sync::Arc};
 
 use castiron_graph::{
-    Backend, CacheType, Ceilings, Error, Footprint, Graph, Limits, Memory, Op, Plan, Progress, Result, host::HostPlan,
+    Backend, CacheType, Ceilings, Error, Footprint, Graph, Limits, Memory, Op, Plan, Progress, Result, Weight,
+    host::HostPlan,
 };
 use rayon::{ThreadPool, ThreadPoolBuilder};
 
-use crate::{attention, ceilings, machine, plan::Program, simd};
+use crate::{attention, ceilings, delta_net, machine, plan::Program, simd};
 
 /// More threads than any machine has cores, which would only exhaust the system.
 const MOST_THREADS: usize = 4096;
@@ -127,7 +128,8 @@ impl Backend for CpuBackend {
     }
 
     fn footprint(&self, graph: &Graph, cache_type: CacheType) -> Footprint {
-        Footprint::of(graph, |shape| attention::page_bytes(shape, cache_type))
+        let state = graph.delta_nets().map(|shape| delta_net::state_bytes(shape) as u64).sum();
+        Footprint { state, ..Footprint::of(graph, |shape| attention::page_bytes(shape, cache_type)) }
     }
 
     fn compile(&self, graph: &Graph, limits: &Limits, progress: Progress<'_>) -> Result<Box<dyn Plan>> {
@@ -140,8 +142,11 @@ impl Backend for CpuBackend {
 
     /// That of the coarsest rounding in the graph. Without int8 activations or a cache, there is only f32's.
     fn tolerance(&self, graph: &Graph, cache_type: CacheType) -> f64 {
+        let rounds = |weight: &Arc<Weight>| !weight.weight_type().is_float();
         let tolerance = |op: &Op| match (op, cache_type) {
-            (Op::Matmul(_, weight), _) if !weight.weight_type().is_float() => 2e-2,
+            (Op::Matmul(_, weight), _) if rounds(weight) => 2e-2,
+            (Op::Experts(_, experts), _) if experts.all().flat_map(|expert| &expert.matrices).any(rounds) => 3e-2,
+            (Op::DeltaNet { .. }, _) => 1e-4,
             (Op::Attention { .. }, CacheType::Q8_0) => 2e-2,
             (Op::Attention { .. }, CacheType::Bf16) => 1e-2,
             (Op::Attention { .. }, CacheType::F16) => 2e-3,

@@ -21,6 +21,8 @@ mod attention;
 mod backend;
 mod buffer;
 mod ceilings;
+mod delta_net;
+mod experts;
 mod machine;
 mod math;
 mod matmul;

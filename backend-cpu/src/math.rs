@@ -1,6 +1,6 @@
 //! Arithmetic on rows, written so that the compiler vectorises it.
 
-use castiron_graph::{Activation, Norm};
+use castiron_graph::{Activation, Gating, Norm};
 
 use crate::simd::Simd;
 
@@ -100,10 +100,63 @@ pub fn add(values: &mut [f32], addends: &[f32]) {
 }
 
 #[inline(always)]
+pub fn add_scaled(values: &mut [f32], addends: &[f32], factor: f32) {
+    for (value, addend) in values.iter_mut().zip(addends) {
+        *value += factor * addend;
+    }
+}
+
+/// Over each run of as many values as there are gains.
+#[inline(always)]
 pub fn rms_norm(row: &mut [f32], norm: &Norm) {
-    let factor = (sum(row, |x| x * x) / row.len() as f32 + norm.epsilon).sqrt().recip();
-    for (value, gain) in row.iter_mut().zip(norm.gains.iter()) {
-        *value *= factor * gain;
+    for run in row.chunks_exact_mut(norm.gains.len()) {
+        let factor = (sum(run, |x| x * x) / run.len() as f32 + norm.epsilon).sqrt().recip();
+        for (value, gain) in run.iter_mut().zip(norm.gains.iter()) {
+            *value *= factor * gain;
+        }
+    }
+}
+
+#[inline(always)]
+pub fn softmax<S: Simd>(simd: S, values: &mut [f32]) {
+    let total = exponentiate(simd, values, largest(values));
+    scale(values, total.recip());
+}
+
+/// Replaces each value with `cap * tanh(value / cap)`.
+#[inline(always)]
+pub fn soft_cap<S: Simd>(simd: S, values: &mut [f32], cap: f32) {
+    for value in values {
+        let x = *value / cap;
+        // Near zero the difference would cancel, so there the series serves.
+        let mut series = 62.0 / 2835.0;
+        for coefficient in [-17.0 / 315.0, 2.0 / 15.0, -1.0 / 3.0, 1.0] {
+            series = simd.scalar_mul_add(series, x * x, coefficient);
+        }
+        let far = cap * (1.0 - 2.0 / (exp(simd, 2.0 * x) + 1.0));
+        *value = if x.abs() < 0.3 { *value * series } else { far };
+    }
+}
+
+/// Replaces each of `ups` with what it and its gate make.
+#[inline(always)]
+pub fn gate<S: Simd>(simd: S, gating: Gating, gates: &[f32], ups: &mut [f32]) {
+    macro_rules! each {
+        (|$gate:ident, $up:ident| $value:expr) => {
+            for (result, &$gate) in ups.iter_mut().zip(gates) {
+                let $up = *result;
+                *result = $value;
+            }
+        };
+    }
+    match gating {
+        Gating::Plain(Activation::Silu) => each!(|gate, up| up * activate(simd, Activation::Silu, gate)),
+        Gating::Plain(activation) => each!(|gate, up| up * activate(simd, activation, gate)),
+        Gating::Clamped { slope, limit } => each!(|gate, up| {
+            let gate = if gate > limit { limit } else { gate };
+            let up = if up.abs() > limit { limit.copysign(up) } else { up };
+            gate * activate(simd, Activation::Sigmoid, slope * gate) * (up + 1.0)
+        }),
     }
 }
 

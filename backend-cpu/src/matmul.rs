@@ -13,10 +13,9 @@ mod matrix;
 
 use std::sync::Arc;
 
-pub use activations::Activations;
-use activations::Band;
+pub use activations::{Activations, Band};
 use castiron_graph::{
-    Activation, Norm, Result, Value, Vector, Weight,
+    Gating, Norm, Result, Value, Vector, Weight,
     fusion::{MatmulStage, Products},
 };
 pub use integer::PREFETCH_BYTES;
@@ -26,7 +25,7 @@ use rayon::prelude::*;
 use crate::{math, simd::Simd, workspace::Inputs};
 
 /// Rows in a band, over which the cost of unpacking a weight is spread.
-const BAND: usize = 64;
+pub const BAND: usize = 64;
 /// Outputs in a strip: a whole number of tiles for every kernel.
 const STRIP: usize = 32;
 /// Tasks for each thread, so that one that is held up leaves its share to the others.
@@ -41,16 +40,29 @@ pub struct Sums([[f32; STRIP]; BAND]);
 pub struct Matmul<S> {
     input: Value,
     norm: Option<Norm>,
-    /// One for each of the stage's outputs.
-    products: Vec<Product<S>>,
+    /// One for each of the stage's outputs, with its residual.
+    products: Vec<(Product<S>, Option<Value>)>,
 }
 
-/// `matrix * activation(gate) + bias + residual`.
-struct Product<S> {
-    matrix: Arc<Matrix<S>>,
-    gate: Option<(Arc<Matrix<S>>, Activation)>,
-    bias: Option<Vector>,
-    residual: Option<Value>,
+/// A matrix, and the bias on its products.
+pub struct Linear<S> {
+    pub matrix: Arc<Matrix<S>>,
+    pub bias: Option<Vector>,
+}
+
+/// A linear map, or what a gate makes of it.
+pub struct Product<S> {
+    pub linear: Linear<S>,
+    pub gate: Option<(Linear<S>, Gating)>,
+}
+
+/// A product of one band.
+pub struct Job<'a, S> {
+    pub product: &'a Product<S>,
+    pub band: &'a Band,
+    /// Added to the result, from the band's first row on.
+    pub residual: Option<&'a [f32]>,
+    pub result: &'a mut [f32],
 }
 
 /// Some columns of a product, for one band.
@@ -66,77 +78,98 @@ struct Task<'a, S> {
 
 impl<S: Simd> Matmul<S> {
     pub fn new(stage: MatmulStage, mut load: impl FnMut(&Arc<Weight>) -> Result<Arc<Matrix<S>>>) -> Result<Self> {
+        let mut linear = |weight: &Arc<Weight>, bias| load(weight).map(|matrix| Linear { matrix, bias });
         let products = match stage.products {
             Products::Separate(products) => (products.into_iter())
-                .map(|each| {
-                    Ok(Product { matrix: load(&each.weight)?, gate: None, bias: each.bias, residual: each.residual })
-                })
+                .map(|each| Ok((Product { linear: linear(&each.weight, each.bias)?, gate: None }, each.residual)))
                 .collect::<Result<_>>()?,
             Products::Gated { gate, up, activation, .. } => {
-                vec![Product { matrix: load(&up)?, gate: Some((load(&gate)?, activation)), bias: None, residual: None }]
+                let gate = Some((linear(&gate, None)?, Gating::Plain(activation)));
+                vec![(Product { linear: linear(&up, None)?, gate }, None)]
             }
         };
         Ok(Self { input: stage.input, norm: stage.norm, products })
     }
 
     pub fn run(&self, simd: S, inputs: &Inputs, results: Vec<&mut [f32]>, activations: &mut Activations) {
-        let width = self.products[0].matrix.inputs;
-        let bands = activations.prepare(simd, inputs.get(self.input), width, self.norm.as_ref(), self.rounds());
-
-        let strips: usize = self.products.iter().map(|product| product.matrix.outputs.div_ceil(STRIP)).sum();
-        let even_share = strips * bands.len() / (rayon::current_num_threads() * TASKS_PER_THREAD);
-        let task_columns = STRIP * even_share.max(LEAST_TASK.div_ceil(STRIP * width * bands[0].rows));
-
-        let mut tasks = Vec::new();
-        for (product, result) in self.products.iter().zip(results) {
-            let outputs = product.matrix.outputs;
-            for (index, (band, rows)) in bands.iter().zip(result.chunks_mut(BAND * outputs)).enumerate() {
-                let residual = product.residual.map(|residual| &inputs.get(residual)[index * BAND * outputs..]);
-                let mut rows: Vec<_> = rows.chunks_mut(outputs).map(|row| row.chunks_mut(task_columns)).collect();
-                tasks.extend((0..outputs).step_by(task_columns).map(|first_column| {
-                    let results = rows.iter_mut().filter_map(Iterator::next).collect();
-                    Task { product, band, first_column, residual, results }
-                }));
-            }
+        let rows: Vec<_> = inputs.get(self.input).chunks(self.products[0].0.linear.matrix.inputs).collect();
+        let rounds = self.products.iter().any(|(product, _)| product.rounds());
+        let bands = activations.prepare(simd, &rows.chunks(BAND).collect::<Vec<_>>(), self.norm.as_ref(), rounds);
+        let mut jobs = Vec::new();
+        for ((product, residual), result) in self.products.iter().zip(results) {
+            let stride = BAND * product.outputs();
+            jobs.extend(bands.iter().zip(result.chunks_mut(stride)).enumerate().map(|(index, (band, result))| Job {
+                product,
+                band,
+                residual: residual.map(|residual| &inputs.get(residual)[index * stride..]),
+                result,
+            }));
         }
-        tasks.par_iter_mut().with_max_len(1).for_each(|task| {
-            simd.enable(
-                #[inline(always)]
-                || task.run(simd),
-            )
-        });
+        multiply(simd, jobs);
+    }
+}
+
+impl<S> Product<S> {
+    pub fn outputs(&self) -> usize {
+        self.linear.matrix.outputs
     }
 
-    fn rounds(&self) -> bool {
-        let gate_rounds = |product: &Product<S>| product.gate.as_ref().is_some_and(|(gate, _)| gate.rounds);
-        self.products.iter().any(|product| product.matrix.rounds || gate_rounds(product))
+    /// Whether it reads activations rounded to int8.
+    pub fn rounds(&self) -> bool {
+        self.linear.matrix.rounds || self.gate.as_ref().is_some_and(|(gate, _)| gate.matrix.rounds)
+    }
+}
+
+/// Runs the jobs together, over all threads.
+pub fn multiply<S: Simd>(simd: S, jobs: Vec<Job<S>>) {
+    let strips: usize = jobs.iter().map(|job| job.product.outputs().div_ceil(STRIP)).sum();
+    let even_share = strips / (rayon::current_num_threads() * TASKS_PER_THREAD);
+    let mut tasks = Vec::new();
+    for Job { product, band, residual, result } in jobs {
+        let task_columns = STRIP * even_share.max(LEAST_TASK.div_ceil(STRIP * band.values.len()));
+        let mut rows: Vec<_> = result.chunks_mut(product.outputs()).map(|row| row.chunks_mut(task_columns)).collect();
+        tasks.extend((0..product.outputs()).step_by(task_columns).map(|first_column| {
+            let results = rows.iter_mut().filter_map(Iterator::next).collect();
+            Task { product, band, first_column, residual, results }
+        }));
+    }
+    tasks.par_iter_mut().with_max_len(1).for_each(|task| {
+        simd.enable(
+            #[inline(always)]
+            || task.run(simd),
+        )
+    });
+}
+
+impl<S: Simd> Linear<S> {
+    /// The strip that starts at `column`.
+    #[inline(always)]
+    fn apply(&self, simd: S, column: usize, band: &Band, sums: &mut Sums) {
+        self.matrix.multiply(simd, column / STRIP, band, sums);
+        math::scale(sums.0[..band.rows].as_flattened_mut(), self.matrix.scale);
+        if let Some(bias) = &self.bias {
+            sums.0[..band.rows].iter_mut().for_each(|sums| math::add(sums, &bias[column..]));
+        }
     }
 }
 
 impl<S: Simd> Task<'_, S> {
     #[inline(always)]
     fn run(&mut self, simd: S) {
-        let Product { matrix, gate, bias, .. } = self.product;
+        let Product { linear, gate } = self.product;
         let (mut sums, mut gates) = (Sums([[0.0; STRIP]; BAND]), Sums([[0.0; STRIP]; BAND]));
         let columns = self.results[0].len();
         for start in (0..columns).step_by(STRIP) {
             let (column, count) = (self.first_column + start, STRIP.min(columns - start));
-            matrix.multiply(simd, column / STRIP, self.band, &mut sums);
-            math::scale(sums.0[..self.band.rows].as_flattened_mut(), matrix.scale);
-            if let Some((gate, activation)) = gate {
-                gate.multiply(simd, column / STRIP, self.band, &mut gates);
-                for (sum, product) in sums.0[..self.band.rows].as_flattened_mut().iter_mut().zip(gates.0.as_flattened())
-                {
-                    *sum *= math::activate(simd, *activation, product * gate.scale);
-                }
+            linear.apply(simd, column, self.band, &mut sums);
+            if let Some((gate, gating)) = gate {
+                gate.apply(simd, column, self.band, &mut gates);
+                math::gate(simd, *gating, gates.0.as_flattened(), sums.0[..self.band.rows].as_flattened_mut());
             }
             for (row, (result, sums)) in self.results.iter_mut().zip(&mut sums.0).enumerate() {
                 let sums = &mut sums[..count];
-                if let Some(bias) = bias {
-                    math::add(sums, &bias[column..]);
-                }
                 if let Some(residual) = self.residual {
-                    math::add(sums, &residual[row * matrix.outputs + column..]);
+                    math::add(sums, &residual[row * linear.matrix.outputs + column..]);
                 }
                 result[start..][..count].copy_from_slice(sums);
             }

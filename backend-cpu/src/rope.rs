@@ -1,56 +1,75 @@
 //! Rotary position embedding.
 
-use castiron_graph::{Pairing, Result, Rope, Row};
+use castiron_graph::{Error, Pairing, Result, Rope, Row};
 use rayon::prelude::*;
 
 use crate::buffer::{reserve, size};
 
-/// The sines and cosines of a step's rows, which all layers with the same RoPE share.
-pub struct Angles {
-    /// What `table` was computed for in this step.
-    rope: Option<Rope>,
-    /// For each row, a head's worth: the cosines and then the sines.
-    table: Vec<f32>,
+/// The sines and cosines of a step's rows for each of a graph's RoPEs, which its layers share.
+#[derive(Default)]
+pub struct Angles(Vec<Table>);
+
+struct Table {
+    rope: Rope,
+    /// For each row, the cosines and then the sines. Empty until a step needs them.
+    values: Vec<f32>,
 }
 
 /// Turns the heads of a step's rows.
 #[derive(Clone, Copy)]
 pub struct Rotation<'a> {
     table: &'a [f32],
+    pairs: usize,
     pairing: Pairing,
 }
 
 impl Angles {
-    pub fn new(rows: usize, head_dim: usize) -> Result<Self> {
-        Ok(Self { rope: None, table: reserve(size([rows, head_dim]))? })
+    /// Makes room for a RoPE, unless there is already.
+    pub fn add(&mut self, rope: &Rope, rows: usize) -> Result<()> {
+        if !(rope.gain.is_finite()
+            && [false, true].iter().all(|&long| rope.frequencies_for(long).iter().all(|x| x.is_finite())))
+        {
+            return Err(Error::Shape("rope: a frequency or the gain is not finite".into()));
+        }
+        if self.index(rope).is_none() {
+            self.0.push(Table { rope: rope.clone(), values: reserve(size([rows, 2, rope.frequencies.len()]))? });
+        }
+        Ok(())
+    }
+
+    fn index(&self, rope: &Rope) -> Option<usize> {
+        self.0.iter().position(|table| table.rope == *rope)
     }
 
     /// Must be called between steps.
     pub fn forget(&mut self) {
-        self.rope = None;
+        self.0.iter_mut().for_each(|table| table.values.clear());
     }
 
     pub fn rotation(&mut self, rope: &Rope, rows: &[Row]) -> Rotation<'_> {
-        if self.rope.as_ref() != Some(rope) {
-            self.table.resize(rows.len() * rope.head_dim, 0.0);
-            self.table.par_chunks_mut(rope.head_dim).zip(rows).for_each(|(table, row)| {
-                let (cosines, sines) = table.split_at_mut(rope.head_dim / 2);
-                for ((cosine, sine), frequency) in cosines.iter_mut().zip(sines).zip(rope.frequencies.iter()) {
+        let index = self.index(rope).expect("the plan added every RoPE");
+        let (Table { rope, values }, pairs) = (&mut self.0[index], rope.frequencies.len());
+        if values.len() != rows.len() * 2 * pairs {
+            values.resize(rows.len() * 2 * pairs, 0.0);
+            values.par_chunks_mut(2 * pairs).zip(rows).for_each(|(values, row)| {
+                let ((cosines, sines), gain) = (values.split_at_mut(pairs), f64::from(rope.gain));
+                for ((cosine, sine), frequency) in
+                    cosines.iter_mut().zip(sines).zip(&**rope.frequencies_for(row.span.long))
+                {
                     // In f32, the angle itself would be wrong at long contexts.
                     let (exact_sine, exact_cosine) = (row.position as f64 * frequency).sin_cos();
-                    (*cosine, *sine) = (exact_cosine as f32, exact_sine as f32);
+                    (*cosine, *sine) = ((gain * exact_cosine) as f32, (gain * exact_sine) as f32);
                 }
             });
-            self.rope = Some(rope.clone());
         }
-        Rotation { table: &self.table, pairing: rope.pairing }
+        Rotation { table: values, pairs, pairing: rope.pairing }
     }
 }
 
 impl Rotation<'_> {
     #[inline(always)]
     pub fn turn(self, row: usize, head: &mut [f32]) {
-        let (cosines, sines) = self.table[row * head.len()..][..head.len()].split_at(head.len() / 2);
+        let (cosines, sines) = self.table[row * 2 * self.pairs..][..2 * self.pairs].split_at(self.pairs);
         let turn =
             |a: &mut f32, b: &mut f32, (cos, sin): (&f32, &f32)| (*a, *b) = (*a * cos - *b * sin, *a * sin + *b * cos);
         let angles = cosines.iter().zip(sines);
@@ -59,7 +78,7 @@ impl Rotation<'_> {
                 head.as_chunks_mut().0.iter_mut().zip(angles).for_each(|([a, b], angle)| turn(a, b, angle))
             }
             Pairing::Halves => {
-                let (first, second) = head.split_at_mut(cosines.len());
+                let (first, second) = head.split_at_mut(self.pairs);
                 first.iter_mut().zip(second).zip(angles).for_each(|((a, b), angle)| turn(a, b, angle));
             }
         }

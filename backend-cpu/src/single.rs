@@ -58,17 +58,25 @@ pub fn run<S: Simd>(simd: S, node: &Node, batch: Batch, inputs: &Inputs, result:
                 *value = math::activate(simd, *activation, *value);
             }
         }),
-        Op::Softmax(x) => each_row!(simd, inputs.get(*x), result, width, |_, row| {
-            let total = math::exponentiate(simd, row, math::largest(row));
-            math::scale(row, total.recip())
-        }),
+        Op::Scale(x, factor) => each_row!(simd, inputs.get(*x), result, width, |_, row| math::scale(row, *factor)),
+        Op::SoftCap(x, cap) => each_row!(simd, inputs.get(*x), result, width, |_, row| math::soft_cap(simd, row, *cap)),
+        Op::Columns(x, columns) => {
+            let source = inputs.get(*x);
+            let sources = source.par_chunks(source.len() / (result.len() / width));
+            result.par_chunks_mut(width).zip(sources).with_min_len(LEAST_TASK.div_ceil(width)).for_each(
+                |(row, source)| {
+                    row.iter_mut().zip(&**columns).for_each(|(value, &column)| *value = source[column as usize]);
+                },
+            );
+        }
+        Op::Softmax(x) => each_row!(simd, inputs.get(*x), result, width, |_, row| math::softmax(simd, row)),
         Op::Rope(x, rope) => {
             let rotation = angles.rotation(rope, batch.rows);
             each_row!(simd, inputs.get(*x), result, width, |index, row| {
                 row.chunks_exact_mut(rope.head_dim).for_each(|head| rotation.turn(index, head))
             })
         }
-        _ => unreachable!("the other ops have stages of their own, or were refused"),
+        _ => unreachable!("the other ops have stages of their own"),
     }
 }
 

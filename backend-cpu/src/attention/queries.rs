@@ -2,7 +2,7 @@
 //!
 //! A query's arithmetic does not depend on those beside it: a page that it cannot see adds exact zeros.
 
-use castiron_graph::{PAGE_POSITIONS, Span};
+use castiron_graph::{Attention, PAGE_POSITIONS, Span};
 
 use super::page::{Side, Stored};
 use crate::{
@@ -19,6 +19,7 @@ pub struct Query<'a> {
     /// The row within the step.
     pub row: usize,
     pub position: usize,
+    pub sink: Option<f32>,
     pub values: &'a [f32],
     pub result: &'a mut [f32],
 }
@@ -35,14 +36,27 @@ pub struct Pages<'a> {
 
 /// Writes the results of `queries`, whose positions ascend. `scaled` holds them padded, turned and scaled.
 #[inline(always)]
-pub fn attend<S: Simd, T: Stored>(simd: S, pages: Pages, span: &Span, scaled: &[f32], queries: &mut [Query]) {
+pub fn attend<S: Simd, T: Stored>(
+    simd: S,
+    shape: &Attention,
+    pages: Pages,
+    span: &Span,
+    scaled: &[f32],
+    queries: &mut [Query],
+) {
     let Pages { bytes, side_bytes, width } = pages;
     let (count, end) = (queries.len(), queries[queries.len() - 1].position + 1);
     let mut sums = vec![0.0; count * width];
     let (mut tops, mut totals) = ([f32::MIN; MOST], [0.0; MOST]);
     let mut scores = [[0.0; PAGE_POSITIONS]; MOST];
+    for (index, query) in queries.iter().enumerate() {
+        if let Some(sink) = query.sink.filter(|&sink| sink != f32::NEG_INFINITY) {
+            (tops[index], totals[index]) = (sink, 1.0);
+        }
+    }
 
-    for (start, &page) in (0..end).step_by(PAGE_POSITIONS).zip(&span.pages) {
+    let unseen = shape.first_seen(queries[0].position) / PAGE_POSITIONS;
+    for (start, &page) in (0..end).step_by(PAGE_POSITIONS).zip(span.pages_of(shape)).skip(unseen) {
         let (keys, values) = bytes[page as usize * 2 * side_bytes..][..2 * side_bytes].split_at(side_bytes);
         let filled = PAGE_POSITIONS.min(end - start);
 
@@ -60,6 +74,11 @@ pub fn attend<S: Simd, T: Stored>(simd: S, pages: Pages, span: &Span, scaled: &[
 
         for (index, (query, sums)) in queries.iter().zip(sums.chunks_exact_mut(width)).enumerate() {
             let scores = &mut scores[index];
+            if let Some(cap) = shape.soft_cap {
+                math::soft_cap(simd, scores, cap);
+            }
+            scores[..shape.first_seen(query.position).saturating_sub(start).min(PAGE_POSITIONS)]
+                .fill(f32::NEG_INFINITY);
             scores[(query.position + 1).saturating_sub(start).min(PAGE_POSITIONS)..].fill(f32::NEG_INFINITY);
             let top = math::largest(scores);
             if top > tops[index] {

@@ -76,14 +76,12 @@ impl Band {
     }
 
     #[inline(always)]
-    fn fill(&mut self, rows: &[f32], width: usize, norm: Option<&Norm>) {
-        self.rows = rows.len() / width;
+    fn fill(&mut self, rows: &[&[f32]], norm: Option<&Norm>) {
+        self.rows = rows.len();
         self.values.clear();
-        self.values.extend_from_slice(rows);
+        rows.iter().for_each(|row| self.values.extend_from_slice(row));
         if let Some(norm) = norm {
-            for row in self.values.chunks_exact_mut(width) {
-                math::rms_norm(row, norm);
-            }
+            math::rms_norm(&mut self.values, norm);
         }
     }
 
@@ -119,7 +117,7 @@ impl Band {
 pub struct Activations(Vec<Band>);
 
 impl Activations {
-    pub fn new(rows: usize, width: usize) -> Result<Self> {
+    pub fn new(rows: usize, bands: usize, width: usize) -> Result<Self> {
         let (band_rows, columns) = (rows.min(BAND), width / RUN);
         let band = |_| {
             let (values, runs) = (reserve(size([band_rows, width]))?, reserve(size([2, band_rows, columns]))?);
@@ -127,29 +125,22 @@ impl Activations {
             starts.push(0);
             Ok(Band { rows: 0, values, runs, starts })
         };
-        (0..rows.div_ceil(BAND)).map(band).collect::<Result<_>>().map(Self)
+        (0..bands).map(band).collect::<Result<_>>().map(Self)
     }
 
-    /// Divides `rows` into bands, which have runs only if `round` is set.
-    pub fn prepare<S: Simd>(
-        &mut self,
-        simd: S,
-        rows: &[f32],
-        width: usize,
-        norm: Option<&Norm>,
-        round: bool,
-    ) -> &[Band] {
-        self.0.par_iter_mut().zip(rows.par_chunks(BAND * width)).for_each(|(band, rows)| {
+    /// Makes a band of each list of rows. They have runs only if `round` is set.
+    pub fn prepare<S: Simd>(&mut self, simd: S, lists: &[&[&[f32]]], norm: Option<&Norm>, round: bool) -> &[Band] {
+        self.0.par_iter_mut().zip(lists).for_each(|(band, rows)| {
             simd.enable(
                 #[inline(always)]
                 || {
-                    band.fill(rows, width, norm);
+                    band.fill(rows, norm);
                     if round {
-                        band.round(width / RUN);
+                        band.round(rows[0].len() / RUN);
                     }
                 },
             )
         });
-        &self.0[..rows.len().div_ceil(BAND * width)]
+        &self.0[..lists.len()]
     }
 }

@@ -3,11 +3,14 @@
 //! Repacking moves bytes and changes none: the rows of a tile are interleaved so that each is one lane of a vector, and
 //! a tile is then read from start to end. Only the last strip is padded.
 
-use castiron_graph::{Result, Weight};
+use castiron_graph::{Bytes, Result, Weight, WeightType};
 use rayon::prelude::*;
 
 use super::{STRIP, Sums, activations::Band, formats};
-use crate::{buffer::Buffer, simd::Simd};
+use crate::{
+    buffer::{Buffer, size},
+    simd::Simd,
+};
 
 /// Adds the products of one packed strip with a band to the sums.
 type Kernel<S> = fn(S, &[u8], &Band, &mut Sums);
@@ -47,6 +50,18 @@ impl<S: Simd> Matrix<S> {
             strip_bytes: STRIP * weight.row_bytes(),
             kernel,
         })
+    }
+
+    /// A matrix that never rounds its activations, for which a quantized one is decoded.
+    pub fn exact(weight: &Weight) -> Result<Self> {
+        if weight.weight_type().is_float() {
+            return Self::new(weight);
+        }
+        let mut decoded = Buffer::new(size([weight.outputs(), weight.inputs(), size_of::<f32>()]))?;
+        weight.weight_type().decode(weight.bytes(), decoded.floats());
+        let floats =
+            Weight::new(weight.name(), WeightType::F32, weight.outputs(), weight.inputs(), Bytes::new(decoded))?;
+        Self::new(&floats.scaled(weight.scale()))
     }
 
     /// Sets `sums` to the band's products with one strip, before the scale.
