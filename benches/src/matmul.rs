@@ -125,6 +125,7 @@ pub fn run(device: &Device, suite: &Suite, meter: &Meter, report: &mut dyn FnMut
 
 /// Copies of one matrix on a device, and a sample of its rows on the reference evaluator.
 struct Product {
+    device: Device,
     name: String,
     shape: Shape,
     copies: usize,
@@ -175,6 +176,7 @@ impl Product {
             reference: Reference.compile(&sampled, &limits, &|_, _| {})?,
             tolerance: backend.tolerance(&graph, limits.cache_type),
             input: random_rows(most_rows, inputs, 0),
+            device: device.clone(),
             name,
             shape,
             copies,
@@ -203,7 +205,7 @@ impl Product {
     fn time(&mut self, rows: usize, meter: &Meter) -> Result<(f64, f64, Work)> {
         let step = op::step([op::span(&self.input[..rows * self.shape.inputs], 0, vec![], 0)]);
         let (all, each) = (meter.time(&mut *self.plan, &step)?, 1.0 / self.copies as f64);
-        let work = Work::of_matmuls(&self.graph, StepShape { sequences: 1, depth: 0, rows });
+        let work = Work::of_matmuls(&self.device, &self.graph, StepShape { sequences: 1, depth: 0, rows });
         Ok((all.mean * each, (all.deviation * each).powi(2), work.times(each)))
     }
 }

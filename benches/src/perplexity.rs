@@ -82,13 +82,14 @@ pub fn run(model: &Model, text: &str, suite: &Suite, progress: &dyn Fn(u64, u64)
     let whole = [model.limits().rows];
     let batches = if suite.batches.is_empty() { &whole[..] } else { &suite.batches };
     let limits = Limits { outputs: context - context / 2, ..Limits::for_rows(context) };
+    let long = model.graph().long_after().is_some_and(|after| context > after);
     let mut reference = suite.reference.then(|| Reference.compile(model.graph(), &limits, &|_, _| {})).transpose()?;
 
     let mut scores = vec![Vec::new(); batches.len()];
     for (index, chunk) in tokens.chunks_exact_mut(context).take(chunks).enumerate() {
         progress(index as u64, chunks as u64);
         chunk[0] = model.tokenizer().bos().unwrap_or(chunk[0]);
-        let exact = reference.as_mut().map(|plan| exact_logits(&mut **plan, chunk, &limits)).transpose()?;
+        let exact = reference.as_mut().map(|plan| exact_logits(&mut **plan, chunk, &limits, long)).transpose()?;
         for (&batch, scores) in batches.iter().zip(&mut scores) {
             let (logits, width) = (logits(model, chunk, batch)?, model.info().vocabulary_size);
             scores.par_extend(chunk[context / 2 + 1..].par_iter().enumerate().map(|(row, &next)| {
@@ -111,9 +112,9 @@ fn logits(model: &Model, chunk: &[u32], batch: usize) -> Result<Vec<f32>> {
     Ok(logits)
 }
 
-fn exact_logits(reference: &mut dyn Plan, chunk: &[u32], limits: &Limits) -> Result<Vec<f32>> {
+fn exact_logits(reference: &mut dyn Plan, chunk: &[u32], limits: &Limits, long: bool) -> Result<Vec<f32>> {
     let (input, pages) = (Input::Tokens(chunk.to_vec()), (0..limits.pages as u32).collect());
-    let spans = vec![Span::new(input, 0, pages, limits.outputs)];
+    let spans = vec![Span { long, ..Span::new(input, 0, pages, limits.outputs) }];
     Ok(reference.run(&Step { spans, ..Step::default() })?.values)
 }
 

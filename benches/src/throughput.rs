@@ -90,11 +90,11 @@ pub fn run(model: &Model, suite: &Suite, meter: &Meter, report: &mut dyn FnMut(M
             sequence.feed(&tokens(model, index, sequence.len()..depth))?;
         }
         for prompt in tests(&suite.prompts) {
-            report(Measurement { prompt, ..measure(model, &sequences[..1], prompt, 1, meter)? });
+            report(Measurement { prompt, ..measure(model, &mut sequences[..1], prompt, 1, meter)? });
         }
         for generate in tests(&suite.generate) {
             for count in tests(&suite.sequences) {
-                report(Measurement { generate, ..measure(model, &sequences[..count], 1, generate, meter)? });
+                report(Measurement { generate, ..measure(model, &mut sequences[..count], 1, generate, meter)? });
             }
         }
     }
@@ -108,21 +108,25 @@ fn open_sequences(model: &Model, suite: &Suite) -> Result<Vec<Sequence>> {
         return Err(Error::Request(format!("the tests need a context of {longest}, but it is {}", limits.context)));
     }
     let pages: usize = (0..count).map(|index| suite.capacity(index).div_ceil(PAGE_POSITIONS)).sum();
-    if pages > limits.pages || count > limits.sequences {
+    if count > limits.sequences {
+        return Err(Error::Request(format!("the cache has room for {} sequences, not {count}", limits.sequences)));
+    }
+    if limits.pages > 0 && pages > limits.pages {
         let (needed, held) = (pages * PAGE_POSITIONS, limits.pages * PAGE_POSITIONS);
         return Err(Error::Request(format!(
-            "{count} sequences need {needed} positions, but the cache holds {held} in {}; use fewer, or less depth",
-            limits.sequences
+            "{count} sequences need {needed} positions, but the cache holds {held}; use fewer, or less depth"
         )));
     }
     Ok((0..count).map(|index| model.sequence(suite.capacity(index))).collect())
 }
 
 /// Times `steps` tokens from each sequence, the first of them after a prompt of `rows`.
-fn measure(model: &Model, sequences: &[Sequence], rows: usize, steps: usize, meter: &Meter) -> Result<Measurement> {
+fn measure(model: &Model, sequences: &mut [Sequence], rows: usize, steps: usize, meter: &Meter) -> Result<Measurement> {
     let (count, depth) = (sequences.len(), sequences[0].len());
     let prompts: Vec<_> = (0..count).map(|index| tokens(model, index, depth..depth + rows)).collect();
-    let seconds = |steps| -> Result<f64> {
+    let mut seconds = |steps| -> Result<f64> {
+        // The last run may have pushed windows or states out of the cache.
+        sequences.iter_mut().try_for_each(|sequence| sequence.feed(&[]))?;
         let settings = Settings { ignore_end: true, ..Settings::greedy(steps) };
         let start = Instant::now();
         let requests = sequences.iter().zip(&prompts).map(|(sequence, prompt)| sequence.generate(prompt, &settings));
@@ -137,7 +141,7 @@ fn measure(model: &Model, sequences: &[Sequence], rows: usize, steps: usize, met
 
     let work = (0..steps).map(|step| {
         let shape = StepShape { sequences: count, depth: depth + step, rows };
-        Work::of_matmuls(model.graph(), shape)
+        Work::of_matmuls(model.device(), model.graph(), shape)
             + Work::of_attention(model.device(), model.graph(), model.limits().cache_type, shape)
     });
     Ok(Measurement {

@@ -36,4 +36,5 @@ pub use model::Model;
 pub use options::{Options, Settings};
 pub use reply::{Finish, Reply, Timings, Tokens};
 pub use sequence::Sequence;
+pub use sizing::MemoryNeeded;
 pub use source::{Progress, Stage, load_graph};

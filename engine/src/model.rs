@@ -1,19 +1,18 @@
 //! A loaded model, and the requests that it takes.
 
 use std::{
-    collections::HashSet,
     fmt,
     path::Path,
     sync::{Arc, OnceLock},
     thread,
 };
 
-use castiron_graph::{Graph, Limits, Op};
+use castiron_graph::{Graph, Limits};
 use castiron_model::{ChatOptions, ChatTemplate, ModelFile};
 
 use crate::{
-    Device, DeviceChoice, Error, Message, ModelInfo, Options, Progress, Reply, Result, Sequence, Settings, Stage,
-    Tokenizer, Tokens,
+    Device, Error, Message, ModelInfo, Options, Progress, Reply, Result, Sequence, Settings, Stage, Tokenizer, Tokens,
+    scheduler::Layers,
     sizing::{self, Room},
     source::{self, Report},
     worker::Worker,
@@ -56,13 +55,14 @@ impl Model {
                 let tokenizer = scope.spawn(|| file.tokenizer());
                 let graph = source::graph_of(&file, options)?;
                 let device = device.join().map_err(|_| Error::Stopped)??;
-                let limits = sizing::limits(options, &room(&device, &graph, file.info(), options)?)?;
+                let limits =
+                    sizing::limits(options, &Room::on(&device, &graph, file.info().trained_context, options)?)?;
                 let progress = |done, total| report(Progress { stage: Stage::Load, done, total });
                 let plan = device.backend().compile(&graph, &limits, &progress)?;
                 Ok::<_, Error>((tokenizer.join().map_err(|_| Error::Stopped)??, graph, device, limits, plan))
             })?;
             tracing::info!(model = file.info().name, %device, ?limits, "loaded");
-            let worker = Worker::start(plan, limits.clone())?;
+            let worker = Worker::start(plan, limits.clone(), Layers::of(&graph))?;
             Ok(Self(Arc::new(Loaded { worker, device, file, graph, tokenizer, template: OnceLock::new(), limits })))
         })
     }
@@ -84,9 +84,6 @@ impl Model {
     }
 
     /// An empty sequence that may grow to `capacity` tokens, or to the context if that is less.
-    ///
-    /// From its first use until it is dropped, it counts against [`Options::max_sequences`], and other requests may
-    /// have to wait for its part of the cache.
     pub fn sequence(&self, capacity: usize) -> Sequence {
         Sequence::open(self.clone(), capacity.min(self.context()))
     }
@@ -142,18 +139,4 @@ impl fmt::Debug for Model {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{} on {}", self.info().name, self.device())
     }
-}
-
-fn room(device: &Device, graph: &Graph, info: &ModelInfo, options: &Options) -> Result<Room> {
-    let mut seen = HashSet::new();
-    let weight_bytes = graph.nodes().iter().map(|node| match &node.op {
-        Op::Embed(weight) | Op::Matmul(_, weight) if seen.insert(Arc::as_ptr(weight)) => weight.bytes().len() as u64,
-        _ => 0,
-    });
-    Ok(Room {
-        trained_context: info.trained_context,
-        page_bytes: device.backend().footprint(graph, options.cache_type).page,
-        spare_bytes: device.backend().memory()?.free.saturating_sub(weight_bytes.sum()),
-        default_batch: if device.id() == DeviceChoice::Cpu { 512 } else { 2048 },
-    })
 }

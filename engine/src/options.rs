@@ -22,13 +22,15 @@ pub struct Options {
     /// is short.
     pub context: Option<usize>,
     /// The most sequences that run at once; others wait. Up to 16, each gives the same bits as it would alone.
+    /// Fewer run if the cache has no room for so many windows or recurrent states.
     pub max_sequences: usize,
-    /// The size of the cache that they share. By default half of the memory that the weights leave, and never more
-    /// than they could use.
+    /// The size of the cache that they share, recurrent states included. By default half of the memory that the
+    /// weights leave, and never more than they could use.
     pub cache_bytes: Option<u64>,
     /// How the cache stores keys and values.
     pub cache_type: CacheType,
-    /// The most prompt tokens in a step. By default 2,048 on a GPU and 512 on the CPU.
+    /// The most prompt tokens in a step. By default 2,048 on a GPU, or 4,096 for a model with experts, and 512 on the
+    /// CPU.
     pub batch: Option<usize>,
     /// Rows of logits to make room for, so that [`Sequence::logits`](crate::Sequence::logits) gets that many from
     /// each step. There is always room for `max_sequences`.

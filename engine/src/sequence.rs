@@ -2,17 +2,23 @@
 
 use std::{
     hash::{BuildHasher, RandomState},
-    sync::mpsc::{self, Receiver},
+    sync::{
+        Arc,
+        mpsc::{self, Receiver},
+    },
 };
 
 use castiron_graph::Sampling;
 
 use crate::{
     Error, Finish, Model, Result, Settings, Tokens,
-    scheduler::{Command, Event, Goal, Job},
+    scheduler::{Command, Event, Goal, Order, Reuse},
 };
 
 /// Tokens whose keys and values stay in the cache, so that what follows them does not read them again.
+///
+/// If running requests need the room, or a window or a recurrent state has moved past a point that the sequence goes
+/// back to, the tokens are read again when next used.
 ///
 /// ```no_run
 /// # let model = castiron::Model::load("model.gguf", &Default::default())?;
@@ -23,35 +29,39 @@ use crate::{
 /// ```
 #[derive(Debug)]
 pub struct Sequence {
+    owner: Arc<Owner>,
+    tokens: Vec<u32>,
+    capacity: usize,
+}
+
+/// A sequence's name in the cache, which forgets it once the sequence and its requests are gone.
+#[derive(Debug)]
+struct Owner {
     model: Model,
     id: u64,
-    len: usize,
-    capacity: usize,
 }
 
 impl Sequence {
     pub(crate) fn open(model: Model, capacity: usize) -> Self {
-        let id = model.worker().new_id();
-        model.worker().send(Command::Open { sequence: id, capacity });
-        Self { model, id, len: 0, capacity }
+        Self { owner: Arc::new(Owner { id: model.worker().new_id(), model }), tokens: Vec::new(), capacity }
     }
 
     /// The number of tokens that it holds.
     pub fn len(&self) -> usize {
-        self.len
+        self.tokens.len()
     }
 
     /// Whether it holds none.
     pub fn is_empty(&self) -> bool {
-        self.len == 0
+        self.tokens.is_empty()
     }
 
     /// Forgets all but the first `len` tokens.
     pub fn truncate(&mut self, len: usize) {
-        self.len = self.len.min(len);
+        self.tokens.truncate(len);
     }
 
-    /// Appends tokens.
+    /// Appends tokens. With none, it reads again whatever the cache has lost of the sequence.
     pub fn feed(&mut self, tokens: &[u32]) -> Result<()> {
         self.logits(tokens, 0).map(drop)
     }
@@ -62,7 +72,7 @@ impl Sequence {
             return Err(Error::Option(format!("{} tokens do not have {rows} rows of logits", tokens.len())));
         }
         self.check(tokens)?;
-        let request = self.start(tokens, (!tokens.is_empty()).then_some(Goal::Logits { rows }));
+        let request = self.start(tokens, (self.len() + tokens.len() > 0).then_some(Goal::Logits { rows }));
         let mut logits = Vec::new();
         while let Event::Logits(chunk) = request.next()? {
             if logits.is_empty() { logits = chunk } else { logits.extend(chunk) }
@@ -70,7 +80,7 @@ impl Sequence {
         if !logits.iter().fold(true, |finite, logit| finite & logit.is_finite()) {
             return Err(Error::NotFinite);
         }
-        self.len += tokens.len();
+        self.tokens.extend(tokens);
         Ok(logits)
     }
 
@@ -89,40 +99,45 @@ impl Sequence {
             Some(count) if count <= room => (count, Finish::Length),
             _ => (room, Finish::Context),
         };
-        let sampling = Sampling { temperature, seed: seed.unwrap_or_else(|| RandomState::new().hash_one(self.id)) };
-        let stop = if ignore_end { &[] } else { self.model.tokenizer().end_tokens() };
+        let sampling =
+            Sampling { temperature, seed: seed.unwrap_or_else(|| RandomState::new().hash_one(self.owner.id)) };
+        let stop = if ignore_end { &[] } else { self.owner.model.tokenizer().end_tokens() };
         let goal = (count > 0).then(|| Goal::Generate { count, sampling, stop: stop.into() });
         Ok(Tokens::new(self.start(prompt, goal), limit))
     }
 
     /// Gives the room that is left after these tokens. A bad id is caught here, lest it fail others in its step.
     fn check(&self, tokens: &[u32]) -> Result<usize> {
-        let vocabulary = self.model.info().vocabulary_size;
+        let vocabulary = self.owner.model.info().vocabulary_size;
         if let Some(&token) = tokens.iter().find(|&&token| token as usize >= vocabulary) {
             return Err(Error::UnknownToken { token, vocabulary });
         }
-        let total = self.len + tokens.len();
+        let total = self.len() + tokens.len();
         self.capacity.checked_sub(total).ok_or(Error::PromptTooLong { tokens: total, context: self.capacity })
     }
 
     /// With no goal there is nothing to run, and the request is done at once.
     fn start(&self, tokens: &[u32], goal: Option<Goal>) -> Request {
-        let (worker, (sender, events)) = (self.model.worker(), mpsc::channel());
-        let id = worker.new_id();
+        let (model, (sender, events)) = (self.owner.model.clone(), mpsc::channel());
+        let id = model.worker().new_id();
         match goal {
             Some(goal) => {
-                let job = Job::new(id, self.len, tokens.to_vec(), goal, sender);
-                worker.send(Command::Run { sequence: self.id, job });
+                let reuse = match goal {
+                    Goal::Generate { .. } if self.is_empty() => Reuse::Nothing,
+                    _ => Reuse::Own { owner: self.owner.id, len: self.len() },
+                };
+                let tokens = [&self.tokens, tokens].concat();
+                model.worker().send(Command::Run(Order { id, tokens, reuse, goal, events: sender }));
             }
             None => drop(sender.send(Ok(Event::Done { stopped: false }))),
         }
-        Request { model: self.model.clone(), sequence: self.id, id, events }
+        Request { model, _sequence: self.owner.clone(), id, events }
     }
 }
 
-impl Drop for Sequence {
+impl Drop for Owner {
     fn drop(&mut self) {
-        self.model.worker().send(Command::Close { sequence: self.id });
+        self.model.worker().send(Command::Forget { owner: self.id });
     }
 }
 
@@ -130,7 +145,7 @@ impl Drop for Sequence {
 #[derive(Debug)]
 pub(crate) struct Request {
     pub model: Model,
-    sequence: u64,
+    _sequence: Arc<Owner>,
     id: u64,
     events: Receiver<Result<Event, castiron_graph::Error>>,
 }
@@ -143,6 +158,6 @@ impl Request {
 
 impl Drop for Request {
     fn drop(&mut self) {
-        self.model.worker().send(Command::Cancel { sequence: self.sequence, job: self.id });
+        self.model.worker().send(Command::Cancel { job: self.id });
     }
 }

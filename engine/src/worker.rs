@@ -12,7 +12,7 @@ use castiron_graph::{Limits, Plan};
 
 use crate::{
     Error, Result,
-    scheduler::{Command, Scheduler},
+    scheduler::{Command, Layers, Scheduler},
 };
 
 /// Dropping it ends the thread and frees the device's memory before it returns.
@@ -24,11 +24,11 @@ pub(crate) struct Worker {
 }
 
 impl Worker {
-    pub fn start(plan: Box<dyn Plan>, limits: Limits) -> Result<Self> {
+    pub fn start(plan: Box<dyn Plan>, limits: Limits, layers: Layers) -> Result<Self> {
         let (commands, inbox) = mpsc::channel();
         let thread = thread::Builder::new()
             .name("castiron".into())
-            .spawn(move || serve(plan, Scheduler::new(limits), &inbox))
+            .spawn(move || serve(plan, Scheduler::new(limits, layers), &inbox))
             .map_err(|cause| Error::Io { action: "start a thread".into(), cause })?;
         Ok(Self { commands, thread: Some(thread), next_id: AtomicU64::new(0) })
     }

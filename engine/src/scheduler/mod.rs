@@ -1,49 +1,43 @@
 //! Decides what each step holds. It knows no device: steps go out and their results come back.
 //!
-//! A step is either one chunk of one prompt, or one row of every decoding sequence. The two kinds take turns.
+//! A step is either one chunk of one prompt, or one row of every decoding job. The two kinds take turns.
+//!
+//! A job brings all of its tokens, and computes those that the cache does not have. So nothing but running jobs has to
+//! stay in the cache, and each of those is sure of its memory: of pages by the banker's algorithm, and of window pages
+//! and a slot of state because [`sizing`](crate::sizing) provides them for as many jobs as may run.
 
+mod cache;
+mod history;
 mod job;
-mod pages;
+mod pool;
 #[cfg(test)]
 mod tests;
 
-use std::{
-    collections::{BTreeMap, VecDeque},
-    mem,
-    time::Instant,
-};
+use std::{collections::VecDeque, mem, time::Instant};
 
-use castiron_graph::{Error, Limits, PAGE_POSITIONS, Result, Step, StepOutput};
-pub(crate) use job::{Event, Goal, Job};
-use pages::{Claim, Pool};
+use cache::Cache;
+use castiron_graph::{Error, Limits, Result, Step, StepOutput};
+use history::History;
+pub(crate) use history::Layers;
+use job::Job;
+pub(crate) use job::{Event, Goal, Order, Reuse};
+use pool::Claim;
 
 /// The next step is queued while the last one runs, so the device never waits for the host.
 const STEPS_IN_FLIGHT: usize = 2;
 
 /// What the library's handles ask of the scheduler.
 pub(crate) enum Command {
-    /// Starts a sequence of at most `capacity` positions, which the pool can hold.
-    Open { sequence: u64, capacity: usize },
-    /// Queues a job behind the sequence's others.
-    Run { sequence: u64, job: Job },
+    /// Queues a job, whose positions the pool can hold.
+    Run(Order),
     /// Drops a job, if it has not ended.
-    Cancel { sequence: u64, job: u64 },
-    /// Frees the sequence once its jobs have ended.
-    Close { sequence: u64 },
-}
-
-struct Sequence {
-    capacity: usize,
-    /// Only a sequence that has been admitted holds pages.
-    admitted: bool,
-    pages: Vec<u32>,
-    jobs: VecDeque<Job>,
-    closed: bool,
+    Cancel { job: u64 },
+    /// Frees what the cache has of a sequence.
+    Forget { owner: u64 },
 }
 
 /// Whose a span in flight is.
 struct Ticket {
-    sequence: u64,
     job: u64,
     has_outputs: bool,
     is_last: bool,
@@ -51,24 +45,26 @@ struct Ticket {
 
 pub(crate) struct Scheduler {
     limits: Limits,
-    pool: Pool,
-    /// By id, which is oldest first.
-    sequences: BTreeMap<u64, Sequence>,
-    /// The ids of at most `limits.sequences` of them.
-    admitted: Vec<u64>,
+    layers: Layers,
+    cache: Cache,
+    /// Oldest first.
+    waiting: VecDeque<Job>,
+    /// Oldest first, and at most `limits.sequences`.
+    running: Vec<Job>,
     in_flight: VecDeque<Vec<Ticket>>,
     prompts_turn: bool,
-    /// A sequence found no pages, so newcomers must not take those that come free.
+    /// A job found no pages, so newcomers must not take those that come free.
     starved: bool,
 }
 
 impl Scheduler {
-    pub fn new(limits: Limits) -> Self {
+    pub fn new(limits: Limits, layers: Layers) -> Self {
         Self {
-            pool: Pool::new(limits.pages),
+            cache: Cache::new(&limits, layers),
             limits,
-            sequences: BTreeMap::new(),
-            admitted: Vec::new(),
+            layers,
+            waiting: VecDeque::new(),
+            running: Vec::new(),
             in_flight: VecDeque::new(),
             prompts_turn: true,
             starved: false,
@@ -77,15 +73,12 @@ impl Scheduler {
 
     pub fn handle(&mut self, command: Command) {
         match command {
-            Command::Open { sequence, capacity } => {
-                let (pages, jobs) = Default::default();
-                self.sequences.insert(sequence, Sequence { capacity, admitted: false, pages, jobs, closed: false });
+            Command::Run(order) => self.waiting.push_back(Job::new(order)),
+            Command::Cancel { job } => {
+                self.waiting.retain(|waiting| waiting.id() != job);
+                self.retire(job);
             }
-            Command::Run { sequence, job } => self.change(sequence, |sequence| sequence.jobs.push_back(job)),
-            Command::Cancel { sequence, job } => {
-                self.change(sequence, |sequence| sequence.jobs.retain(|queued| queued.id != job));
-            }
-            Command::Close { sequence } => self.change(sequence, |sequence| sequence.closed = true),
+            Command::Forget { owner } => self.cache.forget(Some(owner)),
         }
     }
 
@@ -99,6 +92,11 @@ impl Scheduler {
         if self.in_flight.len() == STEPS_IN_FLIGHT {
             return None;
         }
+        for job in &mut self.running {
+            if job.outgrows_rope(&self.layers) && job.tokens().len() > job.history.len {
+                job.history = History { long: true, ..History::default() };
+            }
+        }
         if !mem::take(&mut self.starved) || !self.is_busy() {
             self.admit();
         }
@@ -111,84 +109,91 @@ impl Scheduler {
         let tickets = self.in_flight.pop_front().unwrap_or_default();
         let StepOutput { mut values, choices } = match result {
             Ok(output) => output,
-            Err(error) => return self.fail(tickets, &error),
+            Err(error) => return self.fail(&tickets, &error),
         };
         let (mut choices, now) = (choices.into_iter(), Instant::now());
         for ticket in tickets {
             let choice = if ticket.has_outputs { choices.next() } else { None };
-            self.advance(&ticket, |job| {
-                if !values.is_empty() {
-                    job.send(Ok(Event::Logits(mem::take(&mut values))));
-                }
-                let stopped = choice.is_some_and(|choice| job.accept(choice, now));
-                (stopped || ticket.is_last).then_some(Ok(Event::Done { stopped }))
-            });
+            // The job may have ended while its step ran.
+            let Some(job) = self.running.iter_mut().find(|job| job.id() == ticket.job) else { continue };
+            if !values.is_empty() {
+                job.send(Ok(Event::Logits(mem::take(&mut values))));
+            }
+            let stopped = choice.is_some_and(|choice| job.accept(choice, now));
+            if stopped || ticket.is_last {
+                job.send(Ok(Event::Done { stopped }));
+                self.retire(ticket.job);
+            }
         }
     }
 
     /// Takes back the newest step, which the device refused.
     pub fn refuse(&mut self, error: &Error) {
         let tickets = self.in_flight.pop_back().unwrap_or_default();
-        self.fail(tickets, error);
+        self.fail(&tickets, error);
     }
 
-    fn fail(&mut self, tickets: Vec<Ticket>, error: &Error) {
-        for ticket in tickets {
-            self.advance(&ticket, |_| Some(Err(error.clone())));
+    /// A job that was cancelled may have left what the step should have written, so nothing kept is trusted.
+    fn fail(&mut self, tickets: &[Ticket], error: &Error) {
+        let failed = self.running.extract_if(.., |job| tickets.iter().any(|ticket| ticket.job == job.id()));
+        failed.for_each(|job| job.send(Err(error.clone())));
+        self.cache.clear();
+    }
+
+    fn retire(&mut self, id: u64) {
+        if let Some(index) = self.running.iter().position(|job| job.id() == id) {
+            let job = self.running.remove(index);
+            self.cache.keep(&job, job.worth_keeping());
         }
     }
 
-    /// Shows `update` the ticket's job, unless that ended while its step ran. An event from it ends the job.
-    fn advance(&mut self, ticket: &Ticket, update: impl FnOnce(&mut Job) -> Option<Result<Event>>) {
-        self.change(ticket.sequence, |sequence| {
-            if let Some(job) = sequence.jobs.front_mut().filter(|job| job.id == ticket.job)
-                && let Some(last) = update(job)
-            {
-                job.send(last);
-                sequence.jobs.pop_front();
-            }
-        });
-    }
-
-    /// Changes a sequence, and frees it if that was its end. Steps run in order, so its pages can be given out
-    /// while a step that writes to them is still in flight.
-    fn change(&mut self, id: u64, change: impl FnOnce(&mut Sequence)) {
-        let Some(sequence) = self.sequences.get_mut(&id) else { return };
-        change(sequence);
-        if sequence.closed && sequence.jobs.is_empty() {
-            self.pool.give_back(&sequence.pages);
-            self.sequences.remove(&id);
-            self.admitted.retain(|&other| other != id);
-        }
-    }
-
+    /// Starts waiting jobs, as far as the first with a prompt to read: the next may find that prompt in the cache.
     fn admit(&mut self) {
-        let room = self.limits.sequences - self.admitted.len();
-        let waiting = self.sequences.iter_mut().filter(|(_, sequence)| !sequence.admitted && !sequence.jobs.is_empty());
-        for (&id, sequence) in waiting.take(room) {
-            sequence.admitted = true;
-            self.admitted.push(id);
+        let is_reading = |job: &Job| !job.is_decoding() && !job.is_all_submitted();
+        while self.running.len() < self.limits.sequences && !self.running.iter().any(is_reading) {
+            let is_free = |job: &Job| job.owner().is_none() || self.running.iter().all(|j| j.owner() != job.owner());
+            let Some(index) = self.waiting.iter().position(is_free) else { return };
+            let history = self.cache.find(&self.waiting[index]);
+            if !self.can_hold(&self.waiting[index], history.len) {
+                return;
+            }
+            let Some(mut job) = self.waiting.remove(index) else { return };
+            self.cache.claim(&history);
+            job.history = history;
+            if job.is_all_submitted() {
+                job.send(Ok(Event::Done { stopped: false }));
+            } else {
+                self.running.push(job);
+            }
         }
     }
 
-    /// A step of every decoding sequence, or else of the oldest prompt's next chunk.
+    /// Whether every job could still end if this one held `positions`. A shared page counts for each that holds it.
+    fn can_hold(&self, job: &Job, positions: usize) -> bool {
+        let claim = |job: &Job, held| Claim { held, most: self.cache.pages_for(job.most_positions()) };
+        let others = self.running.iter().filter(|other| other.id() != job.id());
+        let claims = others.map(|other| claim(other, other.history.pages.held.len()));
+        pool::is_safe(self.limits.pages, claims.chain([claim(job, self.cache.pages_for(positions))]).collect())
+    }
+
+    /// A step of every decoding job, or else of the oldest prompt's next chunk.
     fn gather(&mut self, decoding: bool) -> Option<Step> {
-        let (mut step, mut tickets) = (Step::default(), Vec::new());
-        for index in 0..self.admitted.len() {
-            let id = self.admitted[index];
-            let job = self.sequences[&id].jobs.front();
-            let Some(job) = job.filter(|job| !job.is_all_submitted() && job.is_decoding() == decoding) else {
+        let (mut step, mut tickets, mut states_read) = (Step::default(), Vec::new(), Vec::new());
+        for index in 0..self.running.len() {
+            let job = &self.running[index];
+            if job.is_all_submitted() || job.is_decoding() != decoding || job.outgrows_rope(&self.layers) {
                 continue;
-            };
-            let end = job.next_end(&self.limits);
-            let Some(pages) = self.pages_through(id, end) else {
+            }
+            let (end, owner) = (job.next_end(&self.limits), job.owner());
+            let may_grow = self.cache.pages_for(end) <= job.history.pages.held.len() || self.can_hold(job, end);
+            let job = &mut self.running[index];
+            let state = may_grow.then(|| self.cache.grow(&mut job.history, end, owner, &mut states_read));
+            let Some(state) = state.flatten() else {
                 self.starved = true;
                 continue;
             };
-            let job = self.sequences.get_mut(&id)?.jobs.front_mut()?;
-            let span = job.take_span(end, pages, step.spans.len());
-            let (has_outputs, is_last) = (span.outputs > 0, job.is_all_submitted());
-            tickets.push(Ticket { sequence: id, job: job.id, has_outputs, is_last });
+            let span = job.take_span(end, state, step.spans.len());
+            tickets.push(Ticket { job: job.id(), has_outputs: span.outputs > 0, is_last: job.is_all_submitted() });
             step.readback = job.readback();
             step.spans.push(span);
             if !decoding {
@@ -198,24 +203,10 @@ impl Scheduler {
         if tickets.is_empty() {
             return None;
         }
+        // Only now, as a page that one span still reads must not go to another in the same step.
+        self.running.iter_mut().for_each(|job| job.history.slide(job.history.len, &self.layers));
         self.in_flight.push_back(tickets);
         self.prompts_turn = decoding;
         Some(step)
-    }
-
-    /// A sequence's pages for the positions before `end`, or `None` if it must wait for some.
-    fn pages_through(&mut self, id: u64, end: usize) -> Option<Vec<u32>> {
-        let wanted = end.div_ceil(PAGE_POSITIONS);
-        let missing = wanted.saturating_sub(self.sequences[&id].pages.len());
-        if missing > 0 {
-            let claims = self.admitted.iter().map(|other| {
-                let sequence = &self.sequences[other];
-                let held = if *other == id { wanted } else { sequence.pages.len() };
-                Claim { held, most: sequence.capacity.div_ceil(PAGE_POSITIONS) }
-            });
-            let pages = self.pool.take(missing, claims.collect())?;
-            self.sequences.get_mut(&id)?.pages.extend(pages);
-        }
-        Some(self.sequences[&id].pages[..wanted].to_vec())
     }
 }

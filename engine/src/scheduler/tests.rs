@@ -1,138 +1,11 @@
-//! The scheduler against a simulated device, whose choices depend on all that a sequence's pages hold.
+//! The scheduler alone.
 
-use std::sync::mpsc::{self, Receiver};
+mod rig;
 
-use castiron_graph::{Choice, Input, Readback, Sampling};
+use castiron_graph::Input;
+use rig::*;
 
 use super::*;
-
-/// Any change to the tokens or their order changes what comes next.
-fn next_token(tokens: &[u32]) -> u32 {
-    tokens.iter().fold(7, |hash, token| (hash * 31 + token + 1) % 100_003)
-}
-
-fn prompt(seed: u32, len: usize) -> Vec<u32> {
-    (0..len as u32).map(|index| seed * 1000 + index).collect()
-}
-
-/// What a prompt generates alone.
-fn continuation(prompt: &[u32], count: usize) -> Vec<u32> {
-    let mut tokens = prompt.to_vec();
-    (0..count).for_each(|_| tokens.push(next_token(&tokens)));
-    tokens.split_off(prompt.len())
-}
-
-type Events = Receiver<Result<Event>>;
-
-/// The tokens or logits of a job that has ended well.
-fn results(events: &Events) -> Vec<u32> {
-    let mut events: Vec<_> = events.try_iter().map(Result::unwrap).collect();
-    assert!(matches!(events.pop(), Some(Event::Done { .. })), "the job has not ended");
-    let tokens = events.into_iter().flat_map(|event| match event {
-        Event::Token(choice, _) => vec![choice.token],
-        Event::Logits(values) => values.into_iter().map(|value| value as u32).collect(),
-        Event::Done { .. } => panic!("the job ended twice"),
-    });
-    tokens.collect()
-}
-
-struct Rig {
-    scheduler: Scheduler,
-    cache: Vec<u32>,
-    last_choices: Vec<Choice>,
-    outputs: VecDeque<StepOutput>,
-    steps: Vec<Step>,
-    ids: std::ops::RangeFrom<u64>,
-}
-
-impl Rig {
-    fn new(sequences: usize, pages: usize) -> Self {
-        let limits = Limits { outputs: sequences, sequences, context: 512, pages, ..Limits::for_rows(32) };
-        let (scheduler, cache) = (Scheduler::new(limits), vec![0; pages * PAGE_POSITIONS]);
-        Self { scheduler, cache, last_choices: Vec::new(), outputs: VecDeque::new(), steps: Vec::new(), ids: 0.. }
-    }
-
-    fn open(&mut self, capacity: usize) -> u64 {
-        let sequence = self.ids.next().unwrap();
-        self.scheduler.handle(Command::Open { sequence, capacity });
-        sequence
-    }
-
-    fn start(&mut self, sequence: u64, position: usize, tokens: &[u32], goal: Goal) -> Events {
-        let (sender, events) = mpsc::channel();
-        let job = Job::new(self.ids.next().unwrap(), position, tokens.to_vec(), goal, sender);
-        self.scheduler.handle(Command::Run { sequence, job });
-        events
-    }
-
-    /// A request on a sequence of its own. Their ids are the next two.
-    fn generate(&mut self, prompt: &[u32], count: usize, stop: &[u32]) -> Events {
-        let sequence = self.open(prompt.len() + count);
-        let goal = Goal::Generate { count, sampling: Sampling::default(), stop: stop.into() };
-        let events = self.start(sequence, 0, prompt, goal);
-        self.scheduler.handle(Command::Close { sequence });
-        events
-    }
-
-    /// Submits a step or else finishes one, as the worker does. False if there is nothing to do.
-    fn turn(&mut self) -> bool {
-        if let Some(step) = self.scheduler.next_step() {
-            let output = self.execute(&step);
-            self.last_choices.clone_from(&output.choices);
-            self.outputs.push_back(output);
-            assert!(self.outputs.len() <= 2);
-            self.steps.push(step);
-            return true;
-        }
-        self.outputs.pop_front().map(|output| self.scheduler.finish(Ok(output))).is_some()
-    }
-
-    fn turns(&mut self, count: usize) {
-        (0..count).for_each(|_| assert!(self.turn()));
-    }
-
-    fn run(&mut self) {
-        while self.turn() {}
-    }
-
-    fn execute(&mut self, step: &Step) -> StepOutput {
-        let (mut results, mut rows) = (Vec::new(), 0);
-        for span in &step.spans {
-            let tokens = match span.input {
-                Input::Tokens(ref tokens) => tokens.clone(),
-                Input::Chosen(index) => vec![self.last_choices[index].token],
-                Input::Values(_) => panic!("a model takes tokens"),
-            };
-            let slot = |at: usize| span.pages[at / PAGE_POSITIONS] as usize * PAGE_POSITIONS + at % PAGE_POSITIONS;
-            (span.position..).zip(&tokens).for_each(|(position, &token)| self.cache[slot(position)] = token);
-            let held: Vec<_> = (0..span.position + tokens.len()).map(|position| self.cache[slot(position)]).collect();
-            results.extend((0..span.outputs).rev().map(|back| next_token(&held[..held.len() - back])));
-            rows += tokens.len();
-        }
-        let limits = &self.scheduler.limits;
-        assert!(rows <= limits.rows && results.len() <= limits.outputs && step.spans.len() <= limits.sequences);
-        let mut output = StepOutput::default();
-        match step.readback {
-            Readback::Values => output.values.extend(results.iter().map(|&token| token as f32)),
-            Readback::Choices => output.choices.extend(results.iter().map(|&token| Choice { token, logprob: -1.0 })),
-        }
-        output
-    }
-
-    /// The position, rows and outputs of each step's first span.
-    fn cuts(&self) -> Vec<(usize, usize, usize)> {
-        self.steps.iter().map(|step| &step.spans[0]).map(|s| (s.position, s.input.rows(1), s.outputs)).collect()
-    }
-
-    fn widest_step(&self) -> usize {
-        self.steps.iter().map(|step| step.spans.len()).max().unwrap()
-    }
-
-    fn assert_all_is_free(&mut self) {
-        assert!(self.scheduler.sequences.is_empty() && self.scheduler.admitted.is_empty());
-        assert!(self.scheduler.pool.take(self.scheduler.limits.pages, Vec::new()).is_some());
-    }
-}
 
 #[test]
 fn a_prompt_is_cut_at_fixed_positions_and_decoding_never_waits_for_a_token() {
@@ -147,8 +20,9 @@ fn a_prompt_is_cut_at_fixed_positions_and_decoding_never_waits_for_a_token() {
 
 #[test]
 fn staggered_requests_equal_their_solo_runs_however_tight_the_pool() {
-    for (sequences, pages) in [(1, 4), (3, 4), (8, 5), (8, 32), (32, 128)] {
-        let mut rig = Rig::new(sequences, pages);
+    let pools = [(1, 4), (3, 4), (8, 5), (8, 32), (32, 128)];
+    for (layers, (sequences, pages)) in MODELS.into_iter().flat_map(|layers| pools.map(|pool| (layers, pool))) {
+        let mut rig = Rig::of(layers, sequences, pages, 0);
         let requests = (0..40).map(|index| {
             let (prompt, count) = (prompt(index as u32, 1 + index * 37 % 130), 1 + index * 53 % 120);
             let events = rig.generate(&prompt, count, &[]);
@@ -198,7 +72,7 @@ fn cancelling_a_prompt_submits_no_more_of_it() {
     let cancelled = rig.generate(&prompt(1, 500), 5, &[]);
     let next = rig.generate(&prompt(2, 3), 2, &[]);
     rig.turns(2);
-    rig.scheduler.handle(Command::Cancel { sequence: 0, job: 1 });
+    rig.scheduler.handle(Command::Cancel { job: 0 });
     rig.run();
     assert_eq!(rig.cuts(), [(0, 32, 0), (32, 32, 0), (0, 3, 1), (3, 1, 1)]);
     assert_eq!(cancelled.try_iter().count(), 0);
@@ -209,16 +83,54 @@ fn cancelling_a_prompt_submits_no_more_of_it() {
 #[test]
 fn a_sequence_keeps_its_prefix_and_gives_logits_within_the_limit_on_outputs() {
     let (mut rig, tokens) = (Rig::new(4, 2), prompt(1, 40));
-    let sequence = rig.open(100);
-    let fed = rig.start(sequence, 0, &tokens[..20], Goal::Logits { rows: 0 });
-    let scored = rig.start(sequence, 20, &tokens[20..], Goal::Logits { rows: 14 });
-    let goal = Goal::Generate { count: 2, sampling: Sampling::default(), stop: Vec::new() };
-    let branch = rig.start(sequence, 20, &[5], goal);
+    let own = |len| Reuse::Own { owner: 0, len };
+    let fed = rig.start(&tokens[..20], own(0), Goal::Logits { rows: 0 });
+    let scored = rig.start(&tokens, own(20), Goal::Logits { rows: 14 });
+    let branch = rig.start(&[&tokens[..20], &[5]].concat(), own(20), generation(2, &[]));
     rig.run();
     assert!(results(&fed).is_empty());
     assert_eq!(results(&scored), (27..=40).map(|len| next_token(&tokens[..len])).collect::<Vec<_>>());
     assert_eq!(rig.cuts()[1..5], [(20, 10, 4), (30, 2, 2), (32, 4, 4), (36, 4, 4)]);
     assert_eq!(results(&branch), continuation(&[&tokens[..20], &[5]].concat(), 2));
+}
+
+#[test]
+fn a_sequence_goes_back_to_where_a_stopped_or_cancelled_job_began() {
+    for (layers, spare) in MODELS.into_iter().flat_map(|layers| [(layers, 0), (layers, 1)]) {
+        let (mut rig, tokens) = (Rig::of(layers, 1, 8, spare), prompt(1, 151));
+        let (own, expected) = (|len| Reuse::Own { owner: 0, len }, continuation(&tokens, 200));
+        rig.start(&tokens[..150], own(0), Goal::Logits { rows: 0 });
+        rig.start(&tokens, own(150), generation(200, &[]));
+        rig.turns(40);
+        rig.scheduler.handle(Command::Cancel { job: 1 });
+        let stopped = rig.start(&tokens, own(150), generation(200, &expected[180..181]));
+        rig.run();
+        assert_eq!(results(&stopped), expected[..=180]);
+        rig.rows_computed();
+        let again = rig.start(&tokens, own(150), generation(3, &[]));
+        rig.run();
+        assert_eq!(results(&again), expected[..3]);
+        assert!(rig.rows_computed() == 3 || spare == 0, "{layers:?}");
+
+        let truncated = rig.start(&tokens[..11], own(10), generation(3, &[]));
+        rig.run();
+        assert_eq!(results(&truncated), continuation(&tokens[..11], 3));
+        rig.assert_all_is_free();
+    }
+}
+
+#[test]
+fn a_sequence_that_becomes_long_is_run_again_from_its_start() {
+    let layers = Layers { long_after: Some(40), ..PLAIN };
+    for (len, count, short_rows, long_rows) in [(38, 3, 40, 0), (38, 5, 40, 42), (40, 2, 40, 41), (41, 2, 0, 42)] {
+        let mut rig = Rig::of(layers, 1, 1, 0);
+        let events = rig.generate(&prompt(1, len), count, &[]);
+        rig.run();
+        assert_eq!(results(&events), continuation(&prompt(1, len), count));
+        let spans = || rig.steps.iter().map(|step| &step.spans[0]);
+        let rows = |long| spans().filter(|span| span.long == long).map(|span| span.input.rows(1)).sum::<usize>();
+        assert_eq!((rows(false), rows(true)), (short_rows, long_rows));
+    }
 }
 
 #[test]
