@@ -1,7 +1,7 @@
 // ggml_cuda_cast<Destination>(value): the one conversion layer among f16, bf16 and f32, and among their pairs.
 //
-// It rounds to nearest, ties to even, keeps subnormals and overflows to infinity. NaN stays NaN, though NVIDIA's
-// instructions drop its sign and payload. Between f16 and bf16 it passes through f32, which holds both exactly.
+// It rounds to nearest, ties to even, keeps subnormals and overflows to infinity. NaN stays NaN, though a GPU's
+// instructions may drop its sign and payload. Between f16 and bf16 it passes through f32, which holds both exactly.
 #pragma once
 #include "scalars.cuh"
 
@@ -23,6 +23,8 @@ HOST_DEVICE f32 widen(f16 value) {
   f32 wide;
   asm("cvt.f32.f16 %0, %1;" : "=f"(wide) : "h"(value.bits));
   return wide;
+#elif defined(__AMDGCN__)
+  return bit_cast<_Float16>(value);
 #else
   const u32 sign = u32(value.bits & 0x8000) << 16, rest = value.bits & 0x7fff;
   if (rest < 0x400) return bit_cast<f32>(sign | bit_cast<u32>(f32(rest) * 0x1p-24f));
@@ -36,6 +38,8 @@ HOST_DEVICE void narrow(f32 value, f32& to) { to = value; }
 HOST_DEVICE void narrow(f32 value, f16& to) {
 #ifdef __CUDA_ARCH__
   asm("cvt.rn.f16.f32 %0, %1;" : "=h"(to.bits) : "f"(value));
+#elif defined(__AMDGCN__)
+  to = bit_cast<f16>(_Float16(value));
 #else
   const u32 rest = magnitude_bits(value), exponent = rest >> 23, fraction = rest & 0x7fffff;
   u32 bits = 0;
@@ -50,6 +54,7 @@ HOST_DEVICE void narrow(f32 value, f16& to) {
 #endif
 }
 
+// Not a compiler's own `__bf16`, which some releases of ROCm truncate to.
 HOST_DEVICE void narrow(f32 value, bf16& to) {
   const u32 bits = bit_cast<u32>(value);
   to.bits = u16(magnitude_bits(value) > 0x7f800000 ? bits >> 16 | 0x40 : round_off(bits, 16));

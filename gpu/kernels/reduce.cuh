@@ -13,7 +13,8 @@ struct Largest {
   DEVICE u32 operator()(u32 a, u32 b) const { return larger(a, b); }
 };
 
-// Combines the threads whose indices differ only in the bits from FIRST up to END. All of them get the result.
+// Combines the threads whose indices differ only in the bits from FIRST up to END, which is at most WAVE. All of them
+// get the result.
 template <int FIRST = 1, int END = 32, class T, class Combine>
 DEVICE T reduce_lanes(T value, Combine combine) {
 #pragma unroll
@@ -46,8 +47,8 @@ DEVICE bool last_block_to_arrive(u32* counter, u32 blocks) {
   bool last = false;
   if (threadIdx.x == 0) {
     fence_device();
-    last = atomicInc(counter, blocks - 1) == blocks - 1;
+    last = last_to_count(counter, blocks);
     fence_device();
   }
-  return __syncthreads_or(last);
+  return any_in_block(last);
 }

@@ -1,6 +1,14 @@
 // The scalar types of every kernel. No vendor header is included: their 16-bit floats differ among toolkits.
 #pragma once
 
+// clang has CUDA's keywords only where a vendor's header defines them.
+#if defined(__HIP__) && !defined(__device__)
+#define __host__ __attribute__((host))
+#define __device__ __attribute__((device))
+#define __global__ __attribute__((global))
+#define __shared__ __attribute__((shared))
+#endif
+
 #if defined(__CUDACC__) || defined(__HIP__)
 #define HOST_DEVICE __host__ __device__ inline __attribute__((always_inline))
 #define DEVICE __device__ inline __attribute__((always_inline))
