@@ -28,12 +28,16 @@ mod folder;
 mod gguf;
 mod model_file;
 mod quantize;
+mod sampling;
 mod settings;
 mod source;
 mod tensor;
 mod tokenizer;
+mod vocabulary;
 
-pub use chat::{ChatOptions, ChatTemplate, Message};
+pub use chat::{ChatOptions, ChatTemplate, Content, Message, Tool, ToolCall};
 pub use error::{Error, Result};
 pub use model_file::{LoadOptions, ModelFile, ModelInfo};
+pub use sampling::SamplingDefaults;
 pub use tokenizer::{TextDecoder, Tokenizer};
+pub use vocabulary::Vocabulary;

@@ -89,6 +89,11 @@ impl ModelFile {
     pub fn chat_template(&self) -> Result<Option<ChatTemplate>> {
         ChatTemplate::read(&self.source)
     }
+
+    /// How its makers recommend sampling from it.
+    pub fn sampling_defaults(&self) -> Result<crate::SamplingDefaults> {
+        crate::SamplingDefaults::read(&self.source)
+    }
 }
 
 impl fmt::Debug for ModelFile {

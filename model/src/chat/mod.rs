@@ -1,37 +1,45 @@
 //! Conversations, and the templates that turn them into prompts.
 
+mod forms;
 mod jinja;
 mod message;
-mod tojson;
+mod python;
+mod sources;
 
-pub use message::Message;
-use minijinja::{Environment, context, value::Serde};
-use serde::Deserialize;
+use std::collections::{BTreeMap, HashSet};
 
-use crate::{
-    Error, Result, Tokenizer, files,
-    folder::Folder,
-    gguf::{Gguf, TOKENS},
-    source::Source,
-};
+pub use message::{Content, Message, Tool, ToolCall};
+use minijinja::{Environment, value::Serde};
+use serde_json::{Map, Value, json};
+pub(crate) use sources::export;
 
-const NAME: &str = "template";
+use self::sources::Sources;
+use crate::{Error, Result, Tokenizer, source::Source, tokenizer};
 
-/// The tokens that templates can name: the variable, and the role in GGUF's keys.
-const SPECIAL_TOKENS: [(&str, &str); 4] =
-    [("bos_token", "bos"), ("eos_token", "eos"), ("unk_token", "unknown"), ("pad_token", "padding")];
+const DEFAULT: &str = "template";
+const TOOL_USE: &str = "tool_use";
 
-/// What a template is told beside the messages.
+/// The variables that turn thinking on and off, in order of preference.
+const THINKING_SWITCHES: [&str; 2] = ["enable_thinking", "thinking"];
+
+/// What a template is told beside the messages. Write `ChatOptions { tools, ..ChatOptions::default() }`, as more
+/// fields will come.
 #[derive(Clone, Debug, PartialEq)]
-#[non_exhaustive]
 pub struct ChatOptions {
     /// Ends the prompt by opening the assistant's turn. On by default.
     pub add_generation_prompt: bool,
+    /// The functions that the model may call. It is an error if the template has no place for them.
+    pub tools: Vec<Tool>,
+    /// Whether the model thinks before it answers; by default as its template has it. It is an error if the template
+    /// has no such switch.
+    pub thinking: Option<bool>,
+    /// Other variables that the template reads, such as gpt-oss's `reasoning_effort`.
+    pub variables: Map<String, Value>,
 }
 
 impl Default for ChatOptions {
     fn default() -> Self {
-        Self { add_generation_prompt: true }
+        Self { add_generation_prompt: true, tools: Vec::new(), thinking: None, variables: Map::new() }
     }
 }
 
@@ -48,97 +56,99 @@ impl Default for ChatOptions {
 #[derive(Debug)]
 pub struct ChatTemplate {
     environment: Environment<'static>,
+    /// The variables that each of its templates may read.
+    inputs: BTreeMap<&'static str, HashSet<String>>,
 }
 
 impl ChatTemplate {
-    /// Compiles a template. `special_tokens` are variables such as `bos_token`, with their text.
-    pub fn new(source: &str, special_tokens: impl IntoIterator<Item = (&'static str, String)>) -> Result<Self> {
-        if source.trim().is_empty() {
-            return Err(Error::template("it is empty"));
+    /// Compiles a template. `named_tokens` are variables such as `bos_token` with their text, as
+    /// [`Tokenizer::named_tokens`] gives them.
+    pub fn new(source: &str, named_tokens: impl IntoIterator<Item = (&'static str, String)>) -> Result<Self> {
+        let mut template =
+            Self { environment: jinja::environment().map_err(Error::template)?, inputs: BTreeMap::new() };
+        for (variable, text) in named_tokens {
+            template.environment.add_global(variable, text);
         }
-        let mut environment = jinja::compile(NAME, source).map_err(Error::template)?;
-        for (variable, text) in special_tokens {
-            environment.add_global(variable, text);
-        }
-        Ok(Self { environment })
+        template.add(DEFAULT, source)?;
+        Ok(template)
     }
 
     /// The ids of a conversation, as transformers' `apply_chat_template` gives them, except that only the template's
     /// own text can become control tokens. The template alone decides on BOS.
     pub fn encode(&self, tokenizer: &Tokenizer, messages: &[Message], options: &ChatOptions) -> Result<Vec<u32>> {
-        let protect =
-            |Message { role, content }: &Message| Message::new(tokenizer.protect(role), tokenizer.protect(content));
-        let protected: Vec<Message> = messages.iter().map(protect).collect();
-        tokenizer.encode_with_controls(&self.render(&protected, options)?)
+        tokenizer.encode_with_controls(&self.render_with(messages, options, &|text| tokenizer.protect(text))?)
     }
 
     /// The prompt as text, for showing. Only [`encode`](Self::encode) tells a user's words from the template's.
     pub fn render(&self, messages: &[Message], options: &ChatOptions) -> Result<String> {
-        let variables = context! {
-            messages => Serde(messages),
-            add_generation_prompt => options.add_generation_prompt,
-            tools => (),
-            documents => (),
-        };
-        self.environment.get_template(NAME).and_then(|template| template.render(variables)).map_err(Error::template)
+        self.render_with(messages, options, &str::to_string)
     }
 
     pub(crate) fn read(source: &Source) -> Result<Option<Self>> {
-        match source {
-            Source::Gguf(file) => Self::from_gguf(file),
-            Source::Folder(folder) => Self::from_folder(folder),
-        }
+        let Some(Sources { default, tool_use }) = Sources::read(source)? else { return Ok(None) };
+        let mut template = Self::new(&default, tokenizer::named_tokens(source)?)?;
+        tool_use.map(|source| template.add(TOOL_USE, &source)).transpose()?;
+        Ok(Some(template))
     }
 
-    fn from_gguf(file: &Gguf) -> Result<Option<Self>> {
-        let source: String = file.metadata.optional("tokenizer.chat_template")?.unwrap_or_default();
-        if source.is_empty() {
-            return Ok(None);
+    fn add(&mut self, name: &'static str, source: &str) -> Result<()> {
+        if source.trim().is_empty() {
+            return Err(Error::template("it is empty"));
         }
-        let texts = file.strings(TOKENS)?;
-        let mut special_tokens = Vec::new();
-        for (variable, role) in SPECIAL_TOKENS {
-            special_tokens.extend(file.token_id(role)?.map(|id| (variable, texts[id as usize].to_string())));
-        }
-        Self::new(&source, special_tokens).map(Some)
+        self.inputs.insert(name, jinja::add_template(&mut self.environment, name, source).map_err(Error::template)?);
+        Ok(())
     }
 
-    fn from_folder(folder: &Folder) -> Result<Option<Self>> {
-        let Some(source) = template_in(folder)? else { return Ok(None) };
-        let mut special_tokens = Vec::new();
-        for (variable, _) in SPECIAL_TOKENS {
-            special_tokens.extend(folder.special_token(variable)?.map(|text| (variable, text)));
-        }
-        Self::new(&source, special_tokens).map(Some)
+    /// Every string that the caller supplied passes through `protect`.
+    fn render_with(&self, messages: &[Message], options: &ChatOptions, protect: Protect) -> Result<String> {
+        let name = if !options.tools.is_empty() && self.inputs.contains_key(TOOL_USE) { TOOL_USE } else { DEFAULT };
+        let template = self.environment.get_template(name).map_err(Error::template)?;
+        let variables = variables(options, &self.inputs[name])?;
+        let render = |messages: &[Message]| {
+            let mut context = variables.clone();
+            context["messages"] = json!(messages);
+            template.render(Serde(protected(context, protect))).map_err(Error::template)
+        };
+        let render_or_simplify = |messages: &[Message]| {
+            render(messages).or_else(|error| forms::simplified(messages).map_or(Err(error), |simple| render(&simple)))
+        };
+        let mut messages = forms::as_given(messages)?;
+        forms::fit_parts(&mut messages, render_or_simplify);
+        render_or_simplify(&messages)
     }
 }
 
-/// A file of its own takes precedence over the tokenizer's settings, as in transformers.
-fn template_in(folder: &Folder) -> Result<Option<String>> {
-    #[derive(Deserialize)]
-    #[serde(untagged, expecting = "expected a template or a list of named ones")]
-    enum Templates {
-        One(String),
-        Many(Vec<Named>),
-    }
+type Protect<'a> = &'a dyn Fn(&str) -> String;
 
-    #[derive(Deserialize)]
-    struct Named {
-        name: String,
-        template: String,
+/// All but the messages, for a template that reads `inputs`. An option that it would ignore is an error.
+fn variables(options: &ChatOptions, inputs: &HashSet<String>) -> Result<Value> {
+    let ChatOptions { add_generation_prompt, tools, thinking, variables: others } = options;
+    let mut variables = json!({"add_generation_prompt": add_generation_prompt, "tools": null, "documents": null});
+    let thinking = thinking.map(|on| match THINKING_SWITCHES.into_iter().find(|&name| inputs.contains(name)) {
+        Some(name) => Ok((name, Value::from(on))),
+        None if inputs.contains("reasoning_effort") => {
+            Err(Error::template("it has no switch for thinking; set its variable `reasoning_effort`"))
+        }
+        None => Err(Error::template("it has no switch for thinking")),
+    });
+    let tools = (!tools.is_empty()).then(|| ("tools", json!(tools)));
+    let others = others.iter().map(|(name, value)| (name.as_str(), value.clone()));
+    for (name, value) in others.chain(tools).chain(thinking.transpose()?) {
+        if !inputs.contains(name) {
+            return Err(Error::template(format!("it makes no use of `{name}`")));
+        }
+        variables[name] = value;
     }
+    Ok(variables)
+}
 
-    let own_file = folder.path.join("chat_template.jinja");
-    if own_file.exists() {
-        return files::read_text(&own_file).map(Some);
-    }
-    let settings = folder.settings("tokenizer_config.json")?;
-    match settings.optional("chat_template")? {
-        None => Ok(None),
-        Some(Templates::One(source)) => Ok(Some(source).filter(|source| !source.is_empty())),
-        Some(Templates::Many(list)) => match list.into_iter().find(|each| each.name == "default") {
-            Some(default) => Ok(Some(default.template)),
-            None => Err(settings.invalid("chat_template", "none of the templates is named \"default\"")),
-        },
+fn protected(value: Value, protect: Protect) -> Value {
+    match value {
+        Value::String(text) => protect(&text).into(),
+        Value::Array(items) => items.into_iter().map(|item| protected(item, protect)).collect(),
+        Value::Object(fields) => {
+            fields.into_iter().map(|(key, item)| (protect(&key), protected(item, protect))).collect()
+        }
+        other => other,
     }
 }

@@ -4,10 +4,11 @@ use std::path::Path;
 
 use serde::Deserialize;
 use serde_json::{Map, Value, json};
-use tokenizers::Tokenizer as Pipeline;
 
-use super::{END_TOKENS, Parts, shield::MARKER};
+use super::{Parts, names, shield::MARKER};
 use crate::{Error, Result, files, folder::Folder};
+
+pub(super) const FILE: &str = "tokenizer.json";
 
 /// Tables are indexed by id, so a damaged one must not be believed.
 const MAX_ID: u64 = 1 << 24;
@@ -20,7 +21,12 @@ enum Ids {
 }
 
 pub(super) fn read(folder: &Folder) -> Result<Parts> {
-    let pipeline = read_pipeline(&folder.path.join("tokenizer.json"))?;
+    assemble(folder, &read_document(&folder.path.join(FILE))?)
+}
+
+pub(super) fn assemble(folder: &Folder, document: &Value) -> Result<Parts> {
+    let pipeline = tokenizers::from_json(&document.to_string());
+    let pipeline = pipeline.map_err(|error| Error::malformed(&folder.path.join(FILE), error))?;
     let id = |role| {
         let unknown = |text| Error::malformed(&folder.path, format!("the {role} {text:?} is not in tokenizer.json"));
         folder.special_token(role)?.map(|text| pipeline.token_to_id(&text).ok_or_else(|| unknown(text))).transpose()
@@ -33,7 +39,9 @@ pub(super) fn read(folder: &Folder) -> Result<Parts> {
         None => framed_with,
     };
     let mut end_tokens = Vec::from_iter(id("eos_token")?);
-    for settings in [&folder.config, &folder.settings("generation_config.json")?] {
+    for settings in
+        [&folder.config, &folder.config.section("text_config")?, &folder.settings("generation_config.json")?]
+    {
         match settings.optional("eos_token_id")? {
             Some(Ids::One(id)) => end_tokens.push(id),
             Some(Ids::Many(ids)) => end_tokens.extend(ids),
@@ -43,7 +51,8 @@ pub(super) fn read(folder: &Folder) -> Result<Parts> {
     Ok(Parts { pipeline, bos, end_tokens })
 }
 
-fn read_pipeline(path: &Path) -> Result<Pipeline> {
+/// The file in its canonical form, with the shield's normalizer first.
+pub(super) fn read_document(path: &Path) -> Result<Value> {
     let mut document = Value::Object(files::read_json::<Map<_, _>>(path)?);
     tokenizers::canonicalize_value(&mut document).map_err(|error| Error::malformed(path, error))?;
     let model = &document["model"];
@@ -55,7 +64,7 @@ fn read_pipeline(path: &Path) -> Result<Pipeline> {
         return Err(Error::malformed(path, format!("{id} is too large for a token id")));
     }
     prepare_for_shield(&mut document);
-    tokenizers::from_json(&document.to_string()).map_err(|error| Error::malformed(path, error))
+    Ok(document)
 }
 
 fn prepare_for_shield(document: &mut Value) {
@@ -64,7 +73,7 @@ fn prepare_for_shield(document: &mut Value) {
     document["normalizer"] = json!({"type": "Sequence", "normalizers": normalizers});
 
     for token in document["added_tokens"].as_array_mut().into_iter().flatten() {
-        if token["special"] == true || END_TOKENS.iter().any(|&name| token["content"] == name) {
+        if token["special"] == true || token["content"].as_str().is_some_and(names::controls) {
             token["special"] = true.into();
             token["normalized"] = false.into();
         }

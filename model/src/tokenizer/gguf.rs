@@ -10,90 +10,126 @@ use tokenizers::{
     Tokenizer as Pipeline,
     models::bpe::{BPE, BpeConfig, Merges, Vocab},
     normalizers::{NFC, Prepend, Replace},
-    pipeline::{Model, Normalizer, NormalizerChain, PostProcessor, PreTokenizer},
+    piece_normalizers::{Metaspace, PrependScheme, WhitespaceMatch},
+    pipeline::{Model, Normalizer, NormalizerChain, PieceNormalizer, PostProcessor, PreTokenizer},
     vocab::{AddedToken, AddedVocabulary},
 };
 
-use super::{END_TOKENS, Parts, pre_tokenizers::Family, shield::MARKER, spelling::SPACE_MARK};
+use super::{
+    Parts,
+    keys::{self, CONTROL, MERGES, NORMAL, SCORES, TYPES, UNKNOWN, UNUSED, USER_DEFINED},
+    names,
+    pre_tokenizers::Family,
+    shield::MARKER,
+    spelling::SPACE_MARK,
+};
 use crate::{
     Error, Result,
     gguf::{Gguf, TOKENS},
     settings::Settings,
 };
 
-const TYPES: &str = "tokenizer.ggml.token_type";
-const SCORES: &str = "tokenizer.ggml.scores";
-const MERGES: &str = "tokenizer.ggml.merges";
-
-// The values in `TYPES`.
-const NORMAL: u8 = 1;
-const UNKNOWN: u8 = 2;
-const CONTROL: u8 = 3;
-const USER_DEFINED: u8 = 4;
-const UNUSED: u8 = 5;
-
 struct Token<'a> {
     id: u32,
     text: Cow<'a, str>,
-    kind: u8,
+    kind: i32,
+    /// Whether it swallows the white space before it, and after it.
+    strips: [bool; 2],
 }
 
 /// How text is cut into the ordinary tokens.
 enum Scheme {
     ByteLevel(Family),
-    SentencePiece { space_prefix: bool },
+    SentencePiece(Prefix),
+}
+
+/// Where SentencePiece puts a space before a run of text.
+#[derive(Clone, Copy)]
+enum Prefix {
+    Never,
+    Always,
+    /// Only if it starts with none, and perhaps only at the start of the sequence.
+    WhereLacking(PrependScheme),
 }
 
 pub(super) fn read(file: &Gguf) -> Result<Parts> {
-    let settings = file.metadata.section("tokenizer.ggml")?;
-    let scheme = Scheme::read(&settings)?;
-    let tokens = read_tokens(file)?;
-    let merges = match scheme {
-        Scheme::ByteLevel(_) => read_merges(file)?,
-        Scheme::SentencePiece { .. } => derive_merges(&tokens, &per_token(file, SCORES, tokens.len())?),
+    let settings = &file.metadata;
+    let model: String = settings.required(keys::MODEL)?;
+    let scheme = Scheme::read(settings, &model)?;
+    let mut tokens = read_tokens(file)?;
+    mark_stripping(file, &model, &mut tokens)?;
+    let merges = match model == keys::SENTENCEPIECE && file.array_length(MERGES).unwrap_or(0) == 0 {
+        true => derive_merges(&tokens, &per_token(file, SCORES, tokens.len())?),
+        false => read_merges(file)?,
     };
     let pipeline = scheme.assemble(&tokens, merges);
     let pipeline = pipeline.map_err(|error| Error::malformed(settings.path(), format!("the vocabulary: {error}")))?;
 
-    let (adds_bos, usual_bos, usual_eos) = match scheme {
-        Scheme::ByteLevel(family) => (family.adds_bos, None, None),
-        Scheme::SentencePiece { .. } => (true, Some(1), Some(2)),
+    let (usual_bos, usual_eos) = if model == keys::SENTENCEPIECE { (Some(1), Some(2)) } else { (None, None) };
+    let adds_bos = match scheme {
+        Scheme::ByteLevel(family) => settings.optional(keys::ADD_BOS)?.unwrap_or(family.adds_bos),
+        // The first files of Gemma 4 deny it.
+        Scheme::SentencePiece(_) => model == keys::GEMMA4 || settings.optional(keys::ADD_BOS)?.unwrap_or(true),
     };
     let id = |role| file.token_id(role);
-    let bos = match settings.optional("add_bos_token")?.unwrap_or(adds_bos) {
-        true => Some(id("bos")?.or(usual_bos).ok_or_else(|| settings.missing("bos_token_id"))?),
+    let bos = match adds_bos {
+        true => Some(id("bos")?.or(usual_bos).ok_or_else(|| settings.missing("tokenizer.ggml.bos_token_id"))?),
         false => None,
     };
-    let end_tokens = [id("eos")?.or(usual_eos), id("eot")?, id("eom")?].into_iter().flatten().collect();
+    let mut end_tokens = ids(file, keys::END_IDS)?;
+    end_tokens.extend([id("eos")?.or(usual_eos), id("eot")?, id("eom")?].into_iter().flatten());
     Ok(Parts { pipeline, bos, end_tokens })
 }
 
 impl Scheme {
-    fn read(settings: &Settings) -> Result<Self> {
-        settings.allow_only("remove_extra_whitespaces", &[false])?;
-        match settings.required::<String>("model")?.as_str() {
-            "gpt2" => {
-                settings.allow_only("add_space_prefix", &[false])?;
-                let family = Family::named(&settings.required::<String>("pre")?);
-                family.map(Self::ByteLevel).ok_or_else(|| settings.unsupported("pre"))
+    fn read(settings: &Settings, model: &str) -> Result<Self> {
+        settings.allow_only("tokenizer.ggml.remove_extra_whitespaces", &[false])?;
+        settings.allow_only("tokenizer.ggml.normalizer.lowercase", &[false])?;
+        match model {
+            keys::BYTE_LEVEL => {
+                settings.allow_only(keys::SPACE_PREFIX, &[false])?;
+                let family = Family::named(&settings.required::<String>(keys::PRE)?);
+                let family = family.ok_or_else(|| settings.unsupported(keys::PRE))?;
+                Ok(Self::ByteLevel(Family {
+                    composes: settings.optional(keys::NFC)?.unwrap_or(family.composes),
+                    whole_words: settings.optional(keys::WHOLE_WORDS)?.unwrap_or(family.whole_words),
+                    ..family
+                }))
             }
-            "llama" => Ok(Self::SentencePiece { space_prefix: settings.optional("add_space_prefix")?.unwrap_or(true) }),
-            _ => Err(settings.unsupported("model")),
+            keys::SENTENCEPIECE | keys::GEMMA4 => {
+                let has_prefix = settings.optional(keys::SPACE_PREFIX)?.unwrap_or(model == keys::SENTENCEPIECE);
+                let scheme: Option<String> = settings.optional(keys::PREPEND_SCHEME)?;
+                Ok(Self::SentencePiece(match (has_prefix, scheme.as_deref()) {
+                    (false, _) | (_, Some("never")) => Prefix::Never,
+                    (_, None) => Prefix::Always,
+                    (_, Some("first")) => Prefix::WhereLacking(PrependScheme::First),
+                    (_, Some("always")) => Prefix::WhereLacking(PrependScheme::Always),
+                    _ => return Err(settings.unsupported(keys::PREPEND_SCHEME)),
+                }))
+            }
+            _ => Err(settings.unsupported(keys::MODEL)),
         }
     }
 
     fn assemble(&self, tokens: &[Token], merges: Merges) -> tokenizers::Result<Pipeline> {
         let mut normalizers = vec![Normalizer::Replace(Replace::new(MARKER, "")?)];
-        let mut config = BpeConfig::default();
-        let pre_tokenizer = match self {
+        let (mut config, mut metaspace) = (BpeConfig::default(), None);
+        let pre_tokenizer = match *self {
             Self::ByteLevel(family) => {
                 normalizers.extend(family.composes.then_some(Normalizer::NFC(NFC)));
                 config.byte_level = true;
                 config.ignore_merges = family.whole_words;
                 family.pre_tokenizer()?
             }
-            Self::SentencePiece { space_prefix } => {
-                normalizers.extend(space_prefix.then(|| Normalizer::Prepend(Prepend::new(SPACE_MARK.into()))));
+            Self::SentencePiece(prefix) => {
+                match prefix {
+                    Prefix::Never => {}
+                    Prefix::Always => normalizers.push(Normalizer::Prepend(Prepend::new(SPACE_MARK.into()))),
+                    Prefix::WhereLacking(scheme) => {
+                        let step = Metaspace::new(SPACE_MARK.parse()?, scheme, WhitespaceMatch::OnlySpace);
+                        metaspace = Some(PieceNormalizer::Metaspace(step));
+                    }
+                }
                 normalizers.push(Normalizer::Replace(Replace::new(" ", SPACE_MARK)?));
                 config.byte_fallback = true;
                 config.unk_token =
@@ -111,7 +147,7 @@ impl Scheme {
         added.add_tokens(tokens.iter().filter_map(Token::added), tokens.len(), id_of, None::<&NormalizerChain>)?;
         let model = Model::BPE(BPE::from_config(config)?);
         let (framing, roles) = (PostProcessor::default(), BTreeMap::new());
-        Ok(Pipeline::from_parts(added, normalizers, None, pre_tokenizer, model, framing, None, roles, None, None))
+        Ok(Pipeline::from_parts(added, normalizers, metaspace, pre_tokenizer, model, framing, None, roles, None, None))
     }
 }
 
@@ -120,18 +156,40 @@ impl Token<'_> {
     fn added(&self) -> Option<AddedToken> {
         let control = match self.kind {
             CONTROL | UNKNOWN => true,
-            NORMAL | USER_DEFINED if END_TOKENS.contains(&&*self.text) => true,
-            USER_DEFINED => false,
+            NORMAL if names::always_ends(&self.text) => true,
+            USER_DEFINED => names::controls(&self.text),
             _ => return None,
         };
-        Some(AddedToken::from(&*self.text, control).normalized(false))
+        Some(AddedToken::from(&*self.text, control).normalized(false).lstrip(self.strips[0]).rstrip(self.strips[1]))
     }
 }
 
 fn read_tokens(file: &Gguf) -> Result<Vec<Token<'_>>> {
     let texts = file.strings(TOKENS)?;
     let kinds = if file.metadata.has(TYPES) { per_token(file, TYPES, texts.len())? } else { vec![NORMAL; texts.len()] };
-    Ok((0..).zip(texts).zip(kinds).map(|((id, text), kind)| Token { id, text, kind }).collect())
+    Ok((0..).zip(texts).zip(kinds).map(|((id, text), kind)| Token { id, text, kind, strips: [false; 2] }).collect())
+}
+
+fn mark_stripping(file: &Gguf, model: &str, tokens: &mut [Token]) -> Result<()> {
+    for (side, key) in [keys::LEFT_STRIPPING_IDS, keys::RIGHT_STRIPPING_IDS].into_iter().enumerate() {
+        for id in ids(file, key)? {
+            let beyond = || file.metadata.invalid(key, format!("{id} is beyond the vocabulary"));
+            tokens.get_mut(id as usize).ok_or_else(beyond)?.strips[side] = true;
+        }
+    }
+    // Other writers' files do not say that Phi-3's tokens do, so llama.cpp goes by the model's name.
+    let name = file.metadata.optional::<String>("general.name")?.unwrap_or_default().to_lowercase();
+    let is_phi3 = name.contains("phi-3") || name.contains("phi3");
+    if is_phi3 && model == keys::SENTENCEPIECE && !file.metadata.has(keys::RIGHT_STRIPPING_IDS) {
+        for token in tokens {
+            token.strips[1] = !["<unk>", "<s>", "<|endoftext|>"].contains(&&*token.text);
+        }
+    }
+    Ok(())
+}
+
+fn ids(file: &Gguf, key: &str) -> Result<Vec<u32>> {
+    if file.metadata.has(key) { file.numbers(key) } else { Ok(Vec::new()) }
 }
 
 fn per_token<T: DeserializeOwned>(file: &Gguf, key: &str, tokens: usize) -> Result<Vec<T>> {

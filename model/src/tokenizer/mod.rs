@@ -1,8 +1,11 @@
 //! Text to token ids and back.
 
 mod decoder;
+mod export;
 mod folder;
 mod gguf;
+mod keys;
+mod names;
 mod pre_tokenizers;
 mod shield;
 mod spelling;
@@ -13,11 +16,9 @@ pub use decoder::TextDecoder;
 use tokenizers::{EncodeOptions, Tokenizer as Pipeline, pipeline::Model};
 
 use self::shield::Shield;
-use crate::{Error, Result, source::Source};
-
-/// Tokens that end a text or a turn wherever they exist. Many models' files name only one of the two that they use.
-const END_TOKENS: [&str; 6] =
-    ["<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|im_end|>", "<|endoftext|>", "<end_of_turn>"];
+#[allow(unused_imports)]
+pub(crate) use self::{export::export, names::named_tokens, shield::MARKER};
+use crate::{Error, Result, Vocabulary, source::Source};
 
 /// A model's own tokenizer. It is `Send` and `Sync`.
 pub struct Tokenizer {
@@ -26,6 +27,7 @@ pub struct Tokenizer {
     token_bytes: Vec<Vec<u8>>,
     bos: Option<u32>,
     end_tokens: Vec<u32>,
+    named_tokens: Vec<(&'static str, String)>,
 }
 
 /// What each format's reader gives.
@@ -39,7 +41,7 @@ struct Parts {
 impl Tokenizer {
     /// Reads only the tokenizer of a GGUF file or a Hugging Face folder, whatever its architecture.
     pub fn open(path: impl AsRef<Path>) -> Result<Self> {
-        Self::read(&Source::open(path.as_ref())?)
+        Vocabulary::open(path.as_ref())?.tokenizer()
     }
 
     pub(crate) fn read(source: &Source) -> Result<Self> {
@@ -50,11 +52,13 @@ impl Tokenizer {
         let added = pipeline.get_added_vocabulary().get_added_tokens_decoder();
         let controls: Vec<_> =
             added.filter(|(_, token)| token.special).map(|(id, token)| (id, token.content)).collect();
-        end_tokens.extend(controls.iter().filter(|(_, name)| END_TOKENS.contains(&name.as_str())).map(|&(id, _)| id));
+        let ends = names::ends(|wanted| controls.iter().any(|(_, name)| name == wanted));
+        end_tokens.extend(controls.iter().filter(|(_, name)| ends(name)).map(|&(id, _)| id));
         end_tokens.sort_unstable();
         end_tokens.dedup();
-        let shield = Shield::new(controls.into_iter().map(|(_, name)| name));
-        Ok(Self { token_bytes: token_bytes(&pipeline), pipeline, shield, bos, end_tokens })
+        let shield = Shield::new(controls.iter().map(|(_, name)| name.clone()));
+        let (token_bytes, named_tokens) = (token_bytes(&pipeline, &end_tokens), named_tokens(source)?);
+        Ok(Self { pipeline, shield, token_bytes, bos, end_tokens, named_tokens })
     }
 
     /// The ids of plain text, with no BOS. The names of control tokens stay text.
@@ -90,7 +94,13 @@ impl Tokenizer {
         &self.end_tokens
     }
 
-    /// What a token adds to the text, which may be part of a character. Empty for control tokens and unknown ids.
+    /// The tokens that a [chat template](crate::ChatTemplate::new) can name, such as `bos_token`, with their text.
+    pub fn named_tokens(&self) -> impl Iterator<Item = (&'static str, String)> {
+        self.named_tokens.iter().cloned()
+    }
+
+    /// What a token adds to the text, which may be part of a character. Empty for unknown ids and for control tokens,
+    /// other than those that frame thinking and tool calls inside a reply.
     pub fn token_bytes(&self, token: u32) -> &[u8] {
         self.token_bytes.get(token as usize).map_or(&[], Vec::as_slice)
     }
@@ -114,7 +124,7 @@ impl fmt::Debug for Tokenizer {
 }
 
 /// What each token adds to the text, by id.
-fn token_bytes(pipeline: &Pipeline) -> Vec<Vec<u8>> {
+fn token_bytes(pipeline: &Pipeline, end_tokens: &[u32]) -> Vec<Vec<u8>> {
     let byte_level = matches!(pipeline.get_model(), Model::BPE(model) if model.is_byte_level());
     let mut table = Vec::new();
     let mut set = |id: u32, bytes| {
@@ -128,7 +138,8 @@ fn token_bytes(pipeline: &Pipeline) -> Vec<Vec<u8>> {
         );
     }
     for (id, token) in pipeline.get_added_vocabulary().get_added_tokens_decoder() {
-        match (token.special, byte_level) {
+        let hidden = token.special && (!names::frames(&token.content) || end_tokens.contains(&id));
+        match (hidden, byte_level) {
             (true, _) => set(id, Vec::new()),
             (false, true) => set(id, token.content.into_bytes()),
             (false, false) => set(id, spelling::sentencepiece(&token.content)),

@@ -5,7 +5,7 @@
 //! picks out control tokens first, finds none there, and then deletes the markers as its first normalization.
 
 /// Two of Unicode's noncharacters. Text that happens to hold the pair is protected as any name is: by a marker inside.
-pub(super) const MARKER: &str = "\u{fdd0}\u{fdd1}";
+pub(crate) const MARKER: &str = "\u{fdd0}\u{fdd1}";
 
 pub(super) struct Shield {
     /// Sorted, and none starts with another, so that a text can match only its two neighbours.

@@ -18,9 +18,10 @@ pub(super) fn byte_level(token: &str) -> Option<Vec<u8>> {
 
 /// The bytes of a SentencePiece token, which is text or one byte such as `<0x0A>`.
 pub(super) fn sentencepiece(token: &str) -> Vec<u8> {
-    let digits = token.strip_prefix("<0x").and_then(|rest| rest.strip_suffix('>')).filter(|digits| digits.len() == 2);
-    match digits.and_then(|digits| u8::from_str_radix(digits, 16).ok()) {
-        Some(byte) => vec![byte],
-        None => token.replace(SPACE_MARK, " ").into_bytes(),
-    }
+    escaped_byte(token).map_or_else(|| token.replace(SPACE_MARK, " ").into_bytes(), |byte| vec![byte])
+}
+
+pub(super) fn escaped_byte(token: &str) -> Option<u8> {
+    let digits = token.strip_prefix("<0x")?.strip_suffix('>').filter(|digits| digits.len() == 2)?;
+    u8::from_str_radix(digits, 16).ok()
 }

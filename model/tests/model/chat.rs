@@ -47,8 +47,7 @@ fn neighbouring_messages_cannot_spell_a_control_token_together() {
 #[test]
 fn the_assistants_turn_can_be_left_unopened() {
     let template = ModelFile::open(fixture("llama-spm/model.gguf")).unwrap().chat_template().unwrap().unwrap();
-    let mut options = ChatOptions::default();
-    options.add_generation_prompt = false;
+    let options = ChatOptions { add_generation_prompt: false, ..ChatOptions::default() };
     assert_eq!(template.render(&[Message::user("hi")], &options).unwrap(), "user: hi</s>");
 }
 
