@@ -6,7 +6,7 @@
 // multiplied. The other warps fill two rings: one with a tile of each strip, and one with SLOT_SLABS slabs of the
 // operand at a time, which the cluster reads once for all its blocks.
 #include "epilogue.cuh"
-#include "matrix.cuh"
+#include "problem.cuh"
 #include "wgmma.cuh"
 #include "work_share.cuh"
 
@@ -27,30 +27,44 @@ struct Rings {
   }
 };
 
-// Patches go through every strip for one *band* of rows, whose operand stays in the L2 cache, and then the next band.
 struct Patch {
-  const Part* part;
+  Problem problem;
   // Of this block.
   int first_strip, first_row;
 
-  DEVICE Patch(const TiledArgs& args, u32 index) {
+  static DEVICE Patch of(const TiledArgs& args, u32 index) {
     const u32 band = index / args.band_patches, within = index % args.band_patches;
+    const auto strip_of = [](int unit) { return int(unit * BLOCKS + blockIdx.x % BLOCKS) * BLOCK_STRIPS; };
+#if EXPERTS
+    // A group is one patch of rows, and patches go through its strips before the next group's.
+    return {{args.matmul, args.matmul.groups.list[band]}, strip_of(within), 0};
+#else
+    // Patches go through every strip for one *band* of rows, whose operand stays in the L2 cache, and then the next
+    // band.
     const u32 rows = smaller<u32>(args.band_rows, args.row_patches - band * args.band_rows), unit = within / rows;
-    part = &part_of(args.matmul, unit);
-    first_strip = ((unit - part->first_unit) * BLOCKS + blockIdx.x % BLOCKS) * BLOCK_STRIPS;
-    first_row = (band * args.band_rows + within - unit * rows) * ROWS;
+    const Part& part = part_of(args.matmul, unit);
+    return {{args.matmul, part},
+            strip_of(unit - part.first_unit),
+            int(band * args.band_rows + within - unit * rows) * ROWS};
+#endif
+  }
+
+  // The shared expert's rows may differ in length from the others'.
+  DEVICE int end_tile(const Work& work) const {
+    return GROUPED ? divide_up(problem.x().width, TILE_COLUMNS) : work.end_tile;
   }
 };
 
 DEVICE void stream_weights(const TiledArgs& args, const Rings& rings) {
+  if (GROUPED) await_previous_launch();
   WorkShare share(args);
   Cursor at;
   for (Work work; share.next(work);) {
-    const Patch patch(args, work.patch);
-    const Matrix matrix = patch.part->matrix;
+    const Patch patch = Patch::of(args, work.patch);
+    const Matrix matrix = patch.problem.part().matrix;
     const int strips = smaller(BLOCK_STRIPS, matrix.strips - patch.first_strip);
 #pragma unroll 1
-    for (int tile = work.first_tile; tile < work.end_tile; tile++, at.advance(args.weight_slots)) {
+    for (int tile = work.first_tile; tile < patch.end_tile(work); tile++, at.advance(args.weight_slots)) {
       Fill<WeightFillers> fill(rings.weights, at);
       if (strips <= 0) continue;
       fill.copy(rings.weight_slot(args, at.slot), tile_of(matrix, patch.first_strip, tile),
@@ -60,14 +74,15 @@ DEVICE void stream_weights(const TiledArgs& args, const Rings& rings) {
 }
 
 DEVICE void stream_operand(const TiledArgs& args, const Rings& rings) {
-  const Activations& x = args.matmul.x;
-  const int slabs = divide_up(x.width, SPAN_COLUMNS) * 2;
-  const u32 slab_stride = x.rows * SLAB_ROW_BYTES;
   WorkShare share(args);
   await_previous_launch();
   Cursor at;
   for (Work work; share.next(work);) {
-    const int first_row = Patch(args, work.patch).first_row, bytes = smaller(ROWS, x.rows - first_row) * SLAB_ROW_BYTES;
+    const Patch patch = Patch::of(args, work.patch);
+    const Activations& x = patch.problem.x();
+    const int slabs = divide_up(x.width, SPAN_COLUMNS) * 2;
+    const u32 slab_stride = x.rows * SLAB_ROW_BYTES;
+    const int first_row = patch.first_row, bytes = smaller(ROWS, x.rows - first_row) * SLAB_ROW_BYTES;
     const u8* first = x.operand + first_row * SLAB_ROW_BYTES;
 #pragma unroll 1
     for (int slab = work.first_tile * 4; slab < smaller(work.end_tile * 4, slabs);
@@ -121,12 +136,12 @@ struct Multiplier {
   }
 
   template <class Weights>
-  DEVICE void multiply(const Work& work) {
+  DEVICE void multiply(const Patch& patch, const Work& work) {
     // The operand's last slot, which products may still be reading.
     int in_use = -1;
 #pragma unroll 1
-    for (int tile = work.first_tile; tile < work.end_tile; tile++, weights_at.advance(args.weight_slots)) {
-      const int runs = Weights::runs(args.matmul.x.width, tile);
+    for (int tile = work.first_tile; tile < patch.end_tile(work); tile++, weights_at.advance(args.weight_slots)) {
+      const int runs = Weights::runs(patch.problem.x().width, tile);
       const u8* tiles = rings.weight_slot(args, weights_at.slot) + warp * STRIPS * Weights::bytes(runs);
       Weights weights[STRIPS];
       rings.weights.await_full(weights_at);
@@ -162,9 +177,9 @@ struct Multiplier {
     // has 2.
     constexpr int BATCH = ROWS == 32 || !HAS_WGMMA ? 4 : 8;
     const int index = patch.first_strip + warp * STRIPS + strip, own_row = patch.first_row + lane_index() % 4 * 2;
-    if (index >= patch.part->matrix.strips) return;
-    const Epilogue epilogue(*patch.part, index, lane_index() / 4, own_row);
-    const RowScale* scales = args.matmul.x.scales;
+    if (index >= patch.problem.part().matrix.strips) return;
+    const Epilogue epilogue(patch.problem.part(), index, lane_index() / 4, own_row);
+    const RowScale* scales = patch.problem.x().scales;
 #pragma unroll
     for (int first = 0; first < ROWS / 8; first += BATCH) {
       Packed<RowScale, 2> own_scales[BATCH];
@@ -184,7 +199,7 @@ struct Multiplier {
     }
     if (index > 0) return;
     for (int row = patch.first_row + lane_index(); row < patch.first_row + ROWS; row += 32) {
-      Epilogue::store_scale(*patch.part, row, scales[row]);
+      Epilogue::store_scale(patch.problem.part(), row, scales[row]);
     }
   }
 
@@ -192,17 +207,17 @@ struct Multiplier {
     WorkShare share(args);
     await_previous_launch();
     for (Work work; share.next(work);) {
-      const Patch patch(args, work.patch);
+      const Patch patch = Patch::of(args, work.patch);
       const int first_strip = patch.first_strip + warp * STRIPS;
-      if (first_strip + STRIPS <= patch.part->matrix.strips)
-        prefetch_to_l2(patch.part->matrix.factors + first_strip * 8, STRIPS * 8 * sizeof(f32x2));
-      Kinds::with(patch.part->kind, [&](auto weights) {
+      if (first_strip + STRIPS <= patch.problem.part().matrix.strips)
+        prefetch_to_l2(patch.problem.part().matrix.factors + first_strip * 8, STRIPS * 8 * sizeof(f32x2));
+      Kinds::with(patch.problem.part().kind, [&](auto weights) {
 #pragma unroll
         for (f32& sum : sums) sum = 0;
         pin(sums);
-        multiply<decltype(weights)>(work);
+        multiply<decltype(weights)>(patch, work);
       });
-      if (!share.join<BLOCKS * WARPS>(work, blockIdx.x % BLOCKS * WARPS + warp, sums)) continue;
+      if (!GROUPED && !share.join<BLOCKS * WARPS>(work, blockIdx.x % BLOCKS * WARPS + warp, sums)) continue;
 #pragma unroll
       for (int strip = 0; strip < STRIPS; strip++) finish(patch, strip);
     }

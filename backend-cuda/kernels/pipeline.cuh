@@ -2,7 +2,7 @@
 // and plain loads with a counter for a barrier before that, so kernels are written once for all three.
 #pragma once
 #include "args.cuh"
-#include "platform.cuh"
+#include "reduce.cuh"
 
 using Chunk = Packed<u32, 4>;
 
@@ -37,6 +37,19 @@ DEVICE void prefetch_to_l2(const void* from, u32 bytes) {
 // Some warps of the block meet at a numbered barrier.
 DEVICE void sync_warps(int barrier, int warps) {
   asm volatile("bar.sync %0, %1;" ::"r"(barrier), "r"(warps * 32) : "memory");
+}
+
+// Counts a warp as having reached such a barrier, without waiting there.
+DEVICE void announce_to_warps(int barrier, int warps) {
+  asm volatile("bar.arrive %0, %1;" ::"r"(barrier), "r"(warps * 32) : "memory");
+}
+
+DEVICE u32 largest_in_warp(u32 word) {
+#if TIER >= 80
+  return __reduce_max_sync(~0u, word);
+#else
+  return reduce_lanes(word, Largest{});
+#endif
 }
 
 // A word that blocks of two launches share. It is only advice, and orders nothing.
@@ -173,16 +186,18 @@ struct Fillers {
 
   static DEVICE u32 thread() { return threadIdx.x - FIRST_WARP * 32; }
 
+  static DEVICE bool includes(int warp) { return warp >= FIRST_WARP && warp < FIRST_WARP + (TIER >= 90 ? 1 : WARPS); }
+
   // Runs `fill` in the threads that are to make `Fill`s.
   template <class Work>
   static DEVICE void run(int warp, Work fill) {
 #if TIER >= 90
-    if (warp != FIRST_WARP) return;
+    if (!includes(warp)) return;
     u32 elected;
     asm volatile("{.reg .pred p; elect.sync _|p, -1; selp.b32 %0, 1, 0, p;}" : "=r"(elected));
     if (elected) fill();
 #else
-    if (warp >= FIRST_WARP && warp < FIRST_WARP + WARPS) fill();
+    if (includes(warp)) fill();
 #endif
 #if TIER >= 80 && TIER < 90
     asm volatile("cp.async.wait_all;" ::: "memory");

@@ -2,9 +2,10 @@
 //
 // Whole patches go round the workers. The patches that would leave SMs idle in the last round are cut along the sum
 // instead, into equal shares. Whoever has a patch's first tiles adds the others' sums in order, so no atomic is needed.
+// Groups of experts, whose number only the device knows, are never cut.
 #pragma once
 #include "pipeline.cuh"
-#include "tile.cuh"
+#include "problem.cuh"
 
 struct Work {
   int patch, first_tile, end_tile;
@@ -22,11 +23,12 @@ class WorkShare {
         stop(start(worker + 1)) {}
 
   DEVICE bool next(Work& work) {
-    if (patch < args.whole_patches) {
+    if (patch < (GROUPED ? *args.matmul.groups.count * args.band_patches : args.whole_patches)) {
       work = {patch, 0, depth};
       patch += gridDim.x / BLOCKS;
       return true;
     }
+    if (GROUPED) return false;
     const int first = at % depth;
     work = {args.whole_patches + at / depth, first, smaller(depth, first + stop - at)};
     at += work.end_tile - first;

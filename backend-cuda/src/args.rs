@@ -13,6 +13,8 @@ castiron_gpu::device_structs! {
         /// For each block, set while it has weights left to ask for.
         loading: Address<u32>,
         previous_loading: Address<u32>,
+        /// With experts, the passes over the tiles that one group takes.
+        group_passes: i32,
         strip_lanes: i32,
         tile_lanes: i32,
         slots: i32,

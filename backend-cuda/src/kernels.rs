@@ -5,7 +5,7 @@ mod tests;
 
 use castiron_gpu::{
     AttentionKernels, AttentionShape, Context, Kernel, KernelSet, Kernels, Launch, MatmulKernels, MatmulShape,
-    MatrixRate, Portable,
+    MatrixRate, Portable, Routing,
     args::{MatmulArgs, Preparation},
     delta_net::DeltaKernels,
 };
@@ -63,12 +63,24 @@ impl MatmulKernels for Matmul {
         rows == 1 && self.stream.prepares()
     }
 
+    fn group_clocks(&self, rows: usize) -> Option<usize> {
+        if rows <= Routing::FEWEST_GROUP_ROWS {
+            Some(self.stream.group_clocks())
+        } else {
+            self.tiled.group_clocks(rows)
+        }
+    }
+
+    fn picks(&self) -> bool {
+        true
+    }
+
     fn scratch_bytes(&self, multiprocessors: usize) -> usize {
         self.tiled.scratch_bytes(multiprocessors)
     }
 
     fn launch(&self, args: MatmulArgs, prepare: Option<Preparation>, context: &Context) -> Launch {
-        if args.x.rows as usize <= MOST_ROWS {
+        if args.problem_rows() <= MOST_ROWS {
             self.stream.launch(args, prepare, context)
         } else {
             self.tiled.launch(args, context)

@@ -1,8 +1,8 @@
 //! Lays out launches of `matmul_stream.cu`.
 
 use castiron_gpu::{
-    Context, Kernel, KernelId, KernelSet, Launch, MatmulShape, TILE_COLUMNS,
-    args::{MatmulArgs, Preparation},
+    Context, Kernel, KernelId, KernelSet, Launch, MatmulShape, Routing, TILE_COLUMNS,
+    args::{Address, MatmulArgs, Preparation},
 };
 
 use crate::{
@@ -51,7 +51,7 @@ impl Lanes {
 
 pub(crate) struct StreamMatmul {
     shape: MatmulShape,
-    /// For up to 8 rows, and for up to 16.
+    /// For up to 8 rows, and for up to 16 unless they come in groups.
     kernels: [KernelId; 2],
     /// For one row of f32, with its warps.
     preparing: Option<(KernelId, usize)>,
@@ -67,12 +67,12 @@ impl StreamMatmul {
             set.add(kernel.constant("WARPS", warps).constant("ROW_GROUPS", groups).constant("HELD", held))
         };
         let warps = if target.has_wgmma { ONE_ROW_WARPS } else { WARPS };
-        let (tiles, declared) = (shape.parts[0].tiles(), DECLARED_SHARED_BYTES + shape.table_bytes());
+        let (tiles, declared) = (shape.tiles(), DECLARED_SHARED_BYTES + shape.table_bytes());
         let half =
             if target.starts_early() { target.half_shared_bytes(shape.may_prepare) } else { target.shared_bytes };
         Self {
             shape: shape.clone(),
-            kernels: [add(WARPS, 1, 0), add(WARPS, 2, 0)],
+            kernels: [add(WARPS, 1, 0), add(WARPS, if shape.routing.is_some() { 1 } else { 2 }, 0)],
             preparing: (shape.may_prepare && tiles <= MOST_PREPARED_TILES)
                 .then(|| (add(warps, 1, tiles.div_ceil(warps)), warps)),
             whole_bytes: target.shared_bytes - declared,
@@ -82,6 +82,12 @@ impl StreamMatmul {
 
     pub(crate) fn prepares(&self) -> bool {
         self.preparing.is_some()
+    }
+
+    /// The clocks of one multiprocessor for a group, which memory bounds.
+    pub(crate) fn group_clocks(&self) -> usize {
+        let part = &self.shape.parts[0];
+        part.strips * part.tiles() * (part.tile_bytes() / 12).max(130)
     }
 
     /// Shares the SMs among the parts, so that the block with the most bytes has as few as it can.
@@ -102,7 +108,7 @@ impl StreamMatmul {
 
     /// The quickest grid with these tile lanes that fits, for blocks of up to `strips` strips, and its clocks.
     fn best_lanes(&self, strips: usize, tile_lanes: usize, prepares: bool) -> Option<(usize, Lanes)> {
-        let (tile_bytes, tiles) = (self.shape.tile_bytes(), self.shape.parts[0].tiles());
+        let (tile_bytes, tiles) = (self.shape.tile_bytes(), self.shape.tiles());
         let warps = self.preparing.filter(|_| prepares).map_or(WARPS, |(_, warps)| warps);
         let fits = |lanes: &Lanes| {
             let weights = lanes.warps() * tile_bytes;
@@ -119,24 +125,38 @@ impl StreamMatmul {
     }
 
     /// The tile lanes set the order of each sum, so one number of them serves all rows. One row counts double.
-    fn lanes(&self, strips: usize, prepares: bool) -> Lanes {
+    fn lanes(&self, [strips_of_one, strips_of_several]: [usize; 2], alone: bool, prepares: bool) -> Lanes {
         let choices = (1..=WARPS).filter_map(|tile_lanes| {
-            let one = self.best_lanes(strips, tile_lanes, self.prepares())?;
-            let several = self.best_lanes(strips, tile_lanes, false)?;
-            Some((2 * one.0 + several.0, if prepares { one.1 } else { several.1 }))
+            let one = self.best_lanes(strips_of_one, tile_lanes, self.prepares())?;
+            let several = self.best_lanes(strips_of_several, tile_lanes, false)?;
+            let clocks = 2 * one.0 + several.0 * strips_of_one / strips_of_several;
+            Some((clocks, if prepares || (alone && !self.prepares()) { one.1 } else { several.1 }))
         });
         choices.min_by_key(|(clocks, _)| *clocks).map_or(Lanes { strips: 1, tiles: 1 }, |(_, lanes)| lanes)
     }
 
-    pub(crate) fn launch(&self, mut matmul: MatmulArgs, prepare: Option<Preparation>, context: &Context) -> Launch {
-        let (rows, blocks) = (matmul.x.rows as usize, self.blocks(context.multiprocessors));
+    /// The blocks of a launch, and their grid of warps.
+    fn divide(&self, matmul: &mut MatmulArgs, prepares: bool, multiprocessors: usize) -> (usize, Lanes) {
+        let alone = matmul.x.rows == 1;
+        if let Some(slots) = self.shape.routing.map(Routing::slots) {
+            let strips = matmul.groups.most_strips as usize;
+            let of_one = strips.div_ceil((multiprocessors / slots).max(1));
+            return (multiprocessors, self.lanes([of_one, strips], alone, prepares));
+        }
+        let blocks = self.blocks(multiprocessors);
         let strips = self.shape.parts.iter().zip(&blocks).map(|(part, blocks)| part.strips.div_ceil(*blocks));
-        let preparing = self.preparing.filter(|_| prepare.is_some());
-        let lanes = self.lanes(strips.max().unwrap_or(1), preparing.is_some());
-        let blocks = matmul.assign_units(blocks);
+        let lanes = self.lanes([strips.max().unwrap_or(1); 2], alone, prepares);
+        (matmul.assign_units(blocks), lanes)
+    }
+
+    pub(crate) fn launch(&self, mut matmul: MatmulArgs, prepare: Option<Preparation>, context: &Context) -> Launch {
+        let (rows, preparing) = (matmul.problem_rows(), self.preparing.filter(|_| prepare.is_some()));
+        let (blocks, lanes) = self.divide(&mut matmul, preparing.is_some(), context.multiprocessors);
+        // Once it has had to wait for the previous launch, that one's signal is stale.
+        let waits = self.shape.routing.is_some() && matmul.groups.known_early == 0;
 
         let (resident_bytes, operand_slot_bytes) = match preparing {
-            Some(_) => (self.shape.parts[0].tiles() * OPERAND_TILE_BYTES, 0),
+            Some(_) => (self.shape.tiles() * OPERAND_TILE_BYTES, 0),
             None => (0, lanes.tiles * rows * OPERAND_TILE_BYTES),
         };
         let (operand_offset, weight_slot_bytes) = (lanes.sums_bytes(rows), lanes.warps() * self.shape.tile_bytes());
@@ -149,7 +169,8 @@ impl StreamMatmul {
             matmul,
             how: prepare.unwrap_or_default(),
             loading: context.signals,
-            previous_loading: context.previous_signals,
+            previous_loading: if waits { Address::default() } else { context.previous_signals },
+            group_passes: (matmul.groups.most_strips as usize).div_ceil(lanes.strips) as i32,
             strip_lanes: lanes.strips as i32,
             tile_lanes: lanes.tiles as i32,
             slots: slots as i32,

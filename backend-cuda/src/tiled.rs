@@ -46,6 +46,9 @@ const WGMMA_PATCHES: &[Patch] = &[
     paired(patch(8, 1, 192)),
     paired(patch(8, 1, 256)),
 ];
+/// Groups of experts come in fewer sizes.
+const GROUPED_WGMMA_PATCHES: &[Patch] =
+    &[patch(8, 2, 32), patch(8, 1, 64), paired(patch(8, 1, 128)), paired(patch(8, 1, 256))];
 const MMA_PATCHES: &[Patch] = &[patch(8, 1, 32), patch(8, 1, 64), patch(8, 2, 64)];
 /// For wide formats in little shared memory.
 const SMALLEST_PATCH: Patch = patch(4, 1, 32);
@@ -124,7 +127,11 @@ impl TiledMatmul {
                 .constant("SLOT_SLABS", patch.slot_slabs());
             Some(Variant { patch, kernel: set.add(kernel), operand_slots, weight_slots })
         };
-        let patches = if target.has_wgmma { WGMMA_PATCHES } else { MMA_PATCHES };
+        let patches = match (target.has_wgmma, shape.routing) {
+            (true, None) => WGMMA_PATCHES,
+            (true, Some(_)) => GROUPED_WGMMA_PATCHES,
+            (false, _) => MMA_PATCHES,
+        };
         let mut variants: Vec<_> = patches.iter().filter_map(&mut variant).collect();
         if variants.is_empty() {
             variants.extend(variant(&SMALLEST_PATCH));
@@ -178,7 +185,35 @@ impl TiledMatmul {
         clocks
     }
 
+    /// The quickest variant for a group of `rows` rows, and the clocks that one multiprocessor would take for it.
+    fn for_group(&self, rows: usize) -> Option<(&Variant, usize)> {
+        let clocks = |patch: Patch| {
+            let whole = self.units(patch).next().unwrap_or(1);
+            self.clocks(patch, Schedule { whole, cut: 0, sharers: 1 }, patch.blocks) * patch.blocks
+        };
+        let fitting = self.variants.iter().filter(|variant| variant.patch.rows >= rows);
+        fitting.map(|variant| (variant, clocks(variant.patch))).min_by_key(|(_, clocks)| *clocks)
+    }
+
+    pub(crate) fn group_clocks(&self, rows: usize) -> Option<usize> {
+        self.for_group(rows).map(|(_, clocks)| clocks)
+    }
+
+    fn launch_groups(&self, matmul: MatmulArgs, context: &Context) -> Launch {
+        let (variant, _) = self.for_group(matmul.problem_rows()).expect("groups have a size that has clocks");
+        let units = self.units(variant.patch).max().unwrap_or(1);
+        let workers = (units * matmul.groups.most as usize).min(variant.patch.workers(context.multiprocessors));
+        self.launch_variant(
+            variant,
+            workers,
+            TiledArgs { matmul, band_patches: units as i32, sharers: 1, ..TiledArgs::default() },
+        )
+    }
+
     pub(crate) fn launch(&self, mut matmul: MatmulArgs, context: &Context) -> Launch {
+        if self.shape.routing.is_some() {
+            return self.launch_groups(matmul, context);
+        }
         let (rows, multiprocessors) = (matmul.x.rows as usize, context.multiprocessors);
         let choices = self.variants.iter().flat_map(|variant| {
             self.schedules(variant.patch, rows, multiprocessors).into_iter().map(move |schedule| (variant, schedule))
@@ -191,7 +226,6 @@ impl TiledMatmul {
         let patch_bytes = patch.rows * matmul.x.width as usize * size_of::<u16>();
         let bands = row_patches.div_ceil((BAND_BYTES / patch_bytes).max(FEWEST_BAND_ROWS));
         let band_rows = row_patches.div_ceil(bands);
-        let weight_slot_bytes = patch.block_strips() * self.shape.tile_bytes();
         let args = TiledArgs {
             matmul,
             partial_sums: context.scratch.offset(0),
@@ -202,14 +236,22 @@ impl TiledMatmul {
             whole_patches: schedule.whole as i32,
             cut_patches: schedule.cut as i32,
             sharers: schedule.sharers as i32,
+            ..TiledArgs::default()
+        };
+        self.launch_variant(variant, schedule.whole.min(patch.workers(multiprocessors)).max(schedule.sharers), args)
+    }
+
+    fn launch_variant(&self, variant: &Variant, workers: usize, args: TiledArgs) -> Launch {
+        let (patch, weight_slot_bytes) = (variant.patch, variant.patch.block_strips() * self.shape.tile_bytes());
+        let args = TiledArgs {
             operand_slots: variant.operand_slots as i32,
             weight_slots: variant.weight_slots as i32,
             weight_slot_bytes: weight_slot_bytes as i32,
+            ..args
         };
-        let blocks = schedule.whole.min(patch.workers(multiprocessors)).max(schedule.sharers) * patch.blocks;
         Launch {
             shared_bytes: variant.operand_slots * patch.operand_slot_bytes() + variant.weight_slots * weight_slot_bytes,
-            ..Launch::new(variant.kernel, [blocks, 1], (patch.warps + COPYING_WARPS) * 32, args)
+            ..Launch::new(variant.kernel, [workers * patch.blocks, 1], (patch.warps + COPYING_WARPS) * 32, args)
         }
     }
 }

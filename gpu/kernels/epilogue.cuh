@@ -37,9 +37,9 @@ class PlainEpilogue {
   const f32x2* residual;
 };
 
-// activation(gate) * up. Strip s holds the outputs of an operand's chunk s, so it can write the next matmul's operand,
-// under the gain that prepare.cuh chose.
-template <class Activation, bool TO_OPERAND>
+// A gate over its up matrix. Strip s holds the outputs of an operand's chunk s, so it can write the next matmul's
+// operand, under the gain that prepare.cuh chose.
+template <class Gate, bool BIASED, bool TO_OPERAND>
 class GatedEpilogue {
  public:
   DEVICE GatedEpilogue(const Part& part, int strip, int line, int first_row)
@@ -47,12 +47,14 @@ class GatedEpilogue {
         strip(strip),
         line(line),
         first_row(first_row),
-        factors(part.matrix.factors[strip * 8 + line]) {}
+        factors(part.matrix.factors[strip * 8 + line]),
+        bias(BIASED ? reinterpret_cast<const f32x2*>(part.bias)[strip * 8 + line] : f32x2{}) {}
 
   DEVICE f32x2 addend(int) const { return {}; }
 
   DEVICE void store(int row, RowScale scale, f32x2, f32x2 sums) const {
-    const f32 value = Activation::of(sums.x * factors.x * scale.factor) * (sums.y * factors.y * scale.factor);
+    const auto product = [&](f32 sum, f32 bias) { return BIASED ? fmaf(sum, scale.factor, bias) : sum * scale.factor; };
+    const f32 value = Gate::of(product(sums.x * factors.x, bias.x), product(sums.y * factors.y, bias.y));
     const bool exists = row < output.rows - first_row;
     if constexpr (TO_OPERAND) {
       // The swizzle repeats every 8 rows, which leaves constant offsets from a few addresses.
@@ -71,5 +73,5 @@ class GatedEpilogue {
  private:
   Activations output;
   int strip, line, first_row;
-  f32x2 factors;
+  f32x2 factors, bias;
 };

@@ -1,21 +1,29 @@
 // Matmul for any GPU: no matrix instruction, and no wave size assumed. Constants: THREADS, ROWS, Kinds, Epilogue.
 //
-// A block takes one strip and ROWS rows. Each group of 32 threads takes every few tiles straight from memory, and
-// multiplies in f32.
+// A block takes one strip and ROWS rows, or one group of them. Each group of 32 threads takes every few tiles straight
+// from memory, and multiplies in f32.
 #include "epilogue.cuh"
-#include "matrix.cuh"
+#include "problem.cuh"
 
 constexpr int GROUPS = THREADS / 32;
 
 KERNEL(MatmulArgs, THREADS) {
   __shared__ f32x2 partial[GROUPS][ROWS][8];
-  const Activations& x = args.x;
-  const Part& part = part_of(args, blockIdx.x);
-  const int strip = blockIdx.x - part.first_unit, lane = threadIdx.x % 32, group = threadIdx.x / 32;
-  const int first_row = blockIdx.y * ROWS, rows = smaller(x.rows - first_row, ROWS);
   Kinds::load_tables(threadIdx.x, THREADS);
   __syncthreads();
   await_previous_launch();
+#if EXPERTS
+  if (blockIdx.x >= *args.groups.count) return;
+  const Problem problem{args, args.groups.list[blockIdx.x]};
+  const int strip = blockIdx.y, first_row = 0;
+  if (strip >= problem.part().matrix.strips) return;
+#else
+  const Problem problem{args, part_of(args, blockIdx.x)};
+  const int strip = blockIdx.x - problem.part().first_unit, first_row = blockIdx.y * ROWS;
+#endif
+  const Activations& x = problem.x();
+  const Part& part = problem.part();
+  const int lane = threadIdx.x % 32, group = threadIdx.x / 32, rows = smaller(x.rows - first_row, ROWS);
 
   f32x2 sums[ROWS] = {};
   Kinds::with(part.kind, [&](auto weights) {

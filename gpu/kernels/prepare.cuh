@@ -63,9 +63,18 @@ class RowPreparer {
   }
 
   DEVICE RowScale finish(const RowSums* sums, u8* operand, int rows, int row) const {
+    const RowSums whole = total(sums);
+    write(whole, operand, rows, row);
+    return scale(whole);
+  }
+
+  DEVICE RowSums total(const RowSums* sums) const {
     RowSums total{};
     for (int tile = thread % 32; tile * TILE_COLUMNS < width; tile += 32) total.add(sums[tile]);
-    total = total.over_lanes();
+    return total.over_lanes();
+  }
+
+  DEVICE void write(const RowSums& total, u8* operand, int rows, int row) const {
     const f32 gain = gain_to_fit_f16(total.peak);
 #pragma unroll
     for (int held = 0; held < HELD; held++) {
@@ -78,10 +87,13 @@ class RowPreparer {
         *reinterpret_cast<decltype(narrow)*>(chunk_of(operand, rows, row, chunk(held))) = narrow;
       }
     }
+  }
+
+  DEVICE RowScale scale(const RowSums& total) const {
     const f32 shrink = how.gains ? inverse_rms(total.squares, width, how.epsilon) : 1;
     const f32 length = shrink * total.gained_squares * rsqrtf(fmaxf(total.gained_squares, 1e-37f));
-    return {shrink * inverse_gain(gain),
-            gain_to_fit_f16(magnitude_bits((gate_rows.x * length) * (gate_rows.y * length)))};
+    const f32 bound = fmaf(gate_rows.x, length, how.gate_offsets[0]) * fmaf(gate_rows.y, length, how.gate_offsets[1]);
+    return {shrink * inverse_gain(gain_to_fit_f16(total.peak)), gain_to_fit_f16(magnitude_bits(bound))};
   }
 
  private:

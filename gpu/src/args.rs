@@ -2,10 +2,12 @@
 
 mod attention;
 mod declare;
+mod experts;
 mod step;
 
 pub use attention::*;
 pub use declare::{Address, DeviceType, Pair};
+pub use experts::*;
 pub use step::*;
 
 /// The most matrices in one matmul launch.
@@ -34,6 +36,8 @@ crate::device_structs! {
     struct Preparation {
         /// The `longest_rows` of the gate that reads it, if one does.
         gate_rows: Address<Pair>,
+        /// The most that its biases add to the gate's product, and to the up matrix's.
+        gate_offsets: [f32; 2],
         /// Those of an RMS norm, if there is one.
         gains: Address<f32>,
         epsilon: f32,
@@ -55,6 +59,7 @@ crate::device_structs! {
     /// One matrix of a launch, with its epilogue.
     struct Part {
         matrix: Matrix,
+        /// A pair for each line of each strip.
         bias: Address<f32>,
         residual: Address<f32>,
         output: Activations,
@@ -63,12 +68,40 @@ crate::device_structs! {
         /// Its range among the units into which the skeleton divides the launch.
         first_unit: i32,
         units: i32,
+        /// For a stack of experts: the length of its rows, and the distance from one expert's matrix to the next.
+        columns: i32,
+        expert_bytes: u64,
+    }
+
+    /// Rows that meet one expert. They are an operand of their own, which starts at an even row of the launch's.
+    #[repr(align(16))]
+    struct Group {
+        expert: i32,
+        first_row: i32,
+        rows: i32,
+    }
+
+    /// The groups of a launch over experts: see `problem.cuh`.
+    struct Groups {
+        list: Address<Group>,
+        count: Address<i32>,
+        /// If set there is no list but one row, whose experts the launch picks by these scores.
+        scores: Address<f32>,
+        /// Whether all that was final before the previous launch began.
+        known_early: i32,
+        /// Bounds on the count, on a group's rows and on a part's strips.
+        most: i32,
+        most_rows: i32,
+        most_strips: i32,
+        /// The distance between rows of the result.
+        output_row_bytes: u32,
     }
 
     /// What every matmul skeleton takes.
     struct MatmulArgs {
         x: Activations,
         parts: [Part; MOST_PARTS],
+        groups: Groups,
     }
 
     /// For `repack.cu`.
@@ -130,6 +163,12 @@ crate::device_structs! {
 
 /// Every shared struct as C++.
 pub(crate) fn all_declarations() -> String {
-    let own = [declarations(), attention::declarations(), step::declarations(), crate::delta_net::args::declarations()];
+    let own = [
+        declarations(),
+        attention::declarations(),
+        step::declarations(),
+        experts::declarations(),
+        crate::delta_net::args::declarations(),
+    ];
     format!("struct StepInfo;\n{}", own.concat())
 }

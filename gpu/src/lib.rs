@@ -27,7 +27,7 @@ pub use attention::*;
 pub use backend::GpuBackend;
 pub use compile::{Compiler, KernelCache, Loaded};
 pub use driver::{DeviceMemory, Driver, Event, Function, Handle, HostMemory, Launch, Recording, Stream};
-pub use kernels::{Context, Kernels, MatmulKernels, MatmulShape, MatrixRate};
+pub use kernels::{Context, Gate, Kernels, MatmulKernels, MatmulShape, MatrixRate, Routing};
 pub use portable::Portable;
 pub use program::Program;
 pub use source::{Kernel, KernelId, KernelSet, Sources};

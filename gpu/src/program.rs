@@ -45,6 +45,8 @@ pub(crate) struct Cargo {
 pub(crate) struct Shipment {
     pub(crate) weights: Vec<(Arc<Weight>, Fixed)>,
     pub(crate) placed: Placed,
+    /// The matrix that keeps the length of the longest rows, for all of a layer's experts.
+    pub(crate) family: Placed,
 }
 
 /// A tiled matrix and its offset among the matrices.

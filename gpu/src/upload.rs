@@ -1,12 +1,15 @@
 //! Moves weights to the device. Threads copy from the file into pinned memory while the device repacks what came before.
 
-use castiron_graph::{Progress, Result, Weight};
+use std::mem::MaybeUninit;
+
+use castiron_graph::{Progress, Result};
 use rayon::prelude::*;
 
 use crate::{
     DeviceMemory, Driver, Event, Handle, HostMemory, KernelCache, SPAN_COLUMNS, Stream,
-    args::{Address, RepackArgs},
-    program::Cargo,
+    args::{Address, Matrix, RepackArgs},
+    kernels::Fixed,
+    program::{ALIGNMENT, Cargo, Placed, Shipment},
     workspace::Workspace,
 };
 
@@ -23,9 +26,78 @@ struct Stage {
     free: Handle<Event>,
 }
 
-/// Rows in a batch: whole spans of them, since a gate's rows are reordered within a span.
-fn batch_rows(weight: &Weight) -> usize {
-    ((BATCH_BYTES / weight.row_bytes() / SPAN_COLUMNS).max(1) * SPAN_COLUMNS).min(weight.outputs())
+/// Some rows of a matrix, which one launch repacks.
+struct Piece<'a> {
+    bytes: &'a [u8],
+    kernel: Fixed,
+    blocks: [usize; 2],
+    /// With no source yet.
+    args: RepackArgs,
+}
+
+impl Piece<'_> {
+    fn room(&self) -> usize {
+        self.bytes.len().next_multiple_of(ALIGNMENT)
+    }
+}
+
+/// Pieces hold whole spans of rows, since a gate's rows are reordered within a span.
+fn pieces<'a>(shipment: &'a Shipment, workspace: &Workspace) -> impl Iterator<Item = Piece<'a>> + use<'a> {
+    let at = |placed: Placed| placed.tiling.at(workspace.matrices.memory.at(placed.offset));
+    let matrix = Matrix { longest_rows: at(shipment.family).longest_rows, ..at(shipment.placed) };
+    let gated = shipment.weights.len() == 2;
+    shipment.weights.iter().enumerate().flat_map(move |(half, (weight, kernel))| {
+        let most = (BATCH_BYTES / weight.row_bytes() / SPAN_COLUMNS).max(1) * SPAN_COLUMNS;
+        (0..weight.outputs()).step_by(most).map(move |first| {
+            let rows = most.min(weight.outputs() - first);
+            let args = RepackArgs {
+                source: Address::default(),
+                matrix,
+                first_strip: (first / if gated { 8 } else { 16 }) as i32,
+                rows: rows as i32,
+                columns: weight.inputs() as i32,
+                gated: gated.into(),
+                half: half as i32,
+                scale: weight.scale(),
+            };
+            let blocks = if gated { [rows.next_multiple_of(SPAN_COLUMNS) / 8, 1] } else { [rows.div_ceil(16), 2] };
+            Piece { bytes: weight.rows(first..first + rows), kernel: *kernel, blocks, args }
+        })
+    })
+}
+
+/// Pieces that travel together, each with its offset.
+#[derive(Default)]
+struct Batch<'a> {
+    pieces: Vec<(usize, Piece<'a>)>,
+    bytes: usize,
+}
+
+fn batches<'a>(cargo: &'a Cargo, workspace: &Workspace) -> Vec<Batch<'a>> {
+    let (mut batches, mut open) = (Vec::new(), Batch::default());
+    for piece in cargo.matrices.iter().flat_map(|shipment| pieces(shipment, workspace)) {
+        if open.bytes > 0 && open.bytes + piece.room() > BATCH_BYTES {
+            batches.push(std::mem::take(&mut open));
+        }
+        let offset = open.bytes;
+        open.bytes += piece.room();
+        open.pieces.push((offset, piece));
+    }
+    batches.extend((open.bytes > 0).then_some(open));
+    batches
+}
+
+impl Batch<'_> {
+    fn copy_to(&self, mut pinned: &mut [MaybeUninit<u8>]) {
+        let mut copies = Vec::new();
+        for (_, piece) in &self.pieces {
+            let to;
+            (to, pinned) = pinned.split_at_mut(piece.room());
+            copies
+                .extend(to[..piece.bytes.len()].chunks_mut(BYTES_PER_THREAD).zip(piece.bytes.chunks(BYTES_PER_THREAD)));
+        }
+        copies.into_par_iter().for_each(|(to, from)| _ = to.write_copy_of_slice(from));
+    }
 }
 
 /// Fills the workspace, whose zeroing must be complete, with the cargo.
@@ -37,9 +109,9 @@ pub(crate) fn upload(
     progress: Progress,
 ) -> Result<()> {
     let functions = cache.load(driver, cargo.kernels.kernels())?;
-    let weights = || cargo.matrices.iter().flat_map(|shipment| &shipment.weights).map(|(weight, _)| weight);
-    let capacity = weights().map(|weight| batch_rows(weight) * weight.row_bytes()).max().unwrap_or(1);
-    let total = weights().map(|weight| weight.bytes().len() as u64).sum();
+    let batches = batches(cargo, workspace);
+    let capacity = batches.iter().map(|batch| batch.bytes).max().unwrap_or(1);
+    let total = batches.iter().map(|batch| batch.bytes as u64).sum();
     let stage = |_| {
         let (host, device) = (driver.allocate_host(capacity)?, driver.allocate(capacity)?);
         Ok(Stage { stream: driver.stream()?, host, device, free: driver.event()? })
@@ -51,47 +123,22 @@ pub(crate) fn upload(
     // SAFETY: the lasting region starts with room for the constants, which are read before this returns.
     unsafe { driver.copy(&stages[0].stream, workspace.lasting.memory.at(0), from, constants.len()) }?;
 
-    let (mut batches, mut done) = (0, 0);
-    for shipment in &cargo.matrices {
-        let matrix = shipment.placed.tiling.at(workspace.matrices.memory.at(shipment.placed.offset));
-        let gated = shipment.weights.len() == 2;
-        for (half, (weight, kernel)) in shipment.weights.iter().enumerate() {
-            for first in (0..weight.outputs()).step_by(batch_rows(weight)) {
-                let (stage, rows) = (&stages[batches % stages.len()], batch_rows(weight).min(weight.outputs() - first));
-                let bytes = weight.rows(first..first + rows);
-                driver.wait(&stage.free)?;
-                let pinned = stage.host.at(0).on_host();
-                // SAFETY: the stage has room for any batch, and the device has finished with its last.
-                let pinned: &mut [std::mem::MaybeUninit<u8>] =
-                    unsafe { std::slice::from_raw_parts_mut(pinned, bytes.len()) };
-                pinned.par_chunks_mut(BYTES_PER_THREAD).zip(bytes.par_chunks(BYTES_PER_THREAD)).for_each(
-                    |(to, from)| {
-                        to.write_copy_of_slice(from);
-                    },
-                );
-
-                let args = RepackArgs {
-                    source: stage.device.at(0),
-                    matrix,
-                    first_strip: (first / if gated { 8 } else { 16 }) as i32,
-                    rows: rows as i32,
-                    columns: weight.inputs() as i32,
-                    gated: gated.into(),
-                    half: half as i32,
-                    scale: weight.scale(),
-                };
-                let blocks = if gated { [rows.next_multiple_of(SPAN_COLUMNS) / 8, 1] } else { [rows.div_ceil(16), 2] };
-                let launch = kernel.launch(blocks, args);
-                // SAFETY: the kernel reads these rows and writes their strips, and a stage outlives its stream's work.
-                unsafe {
-                    driver.copy(&stage.stream, stage.device.at(0), stage.host.at(0), bytes.len())?;
-                    driver.launch(&stage.stream, &functions[launch.kernel.0], &launch, false)?;
-                }
-                driver.mark(&stage.stream, &stage.free)?;
-                (batches, done) = (batches + 1, done + bytes.len() as u64);
-                progress(done, total);
-            }
+    let mut done = 0;
+    for (batch, stage) in batches.iter().zip(stages.iter().cycle()) {
+        driver.wait(&stage.free)?;
+        // SAFETY: the stage has room for any batch, and the device has finished with its last.
+        batch.copy_to(unsafe { std::slice::from_raw_parts_mut(stage.host.at(0).on_host(), batch.bytes) });
+        // SAFETY: a stage outlives its stream's work.
+        unsafe { driver.copy(&stage.stream, stage.device.at(0), stage.host.at(0), batch.bytes) }?;
+        for (offset, piece) in &batch.pieces {
+            let launch =
+                piece.kernel.launch(piece.blocks, RepackArgs { source: stage.device.at(*offset), ..piece.args });
+            // SAFETY: the kernel reads the piece's rows and writes their strips.
+            unsafe { driver.launch(&stage.stream, &functions[launch.kernel.0], &launch, false) }?;
         }
+        driver.mark(&stage.stream, &stage.free)?;
+        done += batch.bytes as u64;
+        progress(done, total);
     }
     stages.iter().try_for_each(|stage| driver.finish(&stage.stream))
 }

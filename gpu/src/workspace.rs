@@ -17,7 +17,7 @@ const SIGNAL_SETS: usize = 4;
 /// The most blocks that share one row's choice of token.
 pub(crate) const CHOICE_SHARES: usize = 128;
 /// Skeletons read the scales of a whole patch of rows, also past the last.
-const SPARE_SCALES: usize = 256;
+pub(crate) const SPARE_SCALES: usize = 256;
 /// Read as f16 or as f32, it is NaN.
 const POISON: u8 = 0xff;
 

@@ -23,7 +23,7 @@ fn for_each_matmul(rows: &[usize], check: impl Fn(&str, &MatmulShape, &[Launch])
             for (strips, columns) in [(1, 256), (36, 1536), (256, 14336), (1792, 4096), (8016, 8192), (512, 1 << 17)] {
                 let format = Format::of(weight_type);
                 let parts = vec![Tiling { upper: format, lower: format, strips, columns }];
-                let shape = MatmulShape { parts, gate: None, may_prepare: true };
+                let shape = MatmulShape { parts, gate: None, routing: None, may_prepare: true };
                 let kernels = target.matmul(&shape, &mut KernelSet::default());
                 let launch = |&rows: &usize| {
                     let mut args = MatmulArgs::default();

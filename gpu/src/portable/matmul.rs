@@ -22,7 +22,14 @@ impl Portable {
 struct Matmul(Fixed);
 
 impl MatmulKernels for Matmul {
+    fn group_clocks(&self, rows: usize) -> Option<usize> {
+        (rows <= MATMUL_ROWS).then_some(1)
+    }
+
     fn launch(&self, mut args: MatmulArgs, _: Option<Preparation>, _: &Context) -> Launch {
+        if args.groups.most > 0 {
+            return self.0.launch([args.groups.most as usize, args.groups.most_strips as usize], args);
+        }
         let strips = args.assign_units(args.parts.map(|part| part.matrix.strips as usize));
         self.0.launch([strips, (args.x.rows as usize).div_ceil(MATMUL_ROWS)], args)
     }

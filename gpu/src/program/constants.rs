@@ -24,12 +24,17 @@ impl Constants {
 
     /// The offset of the values, which are stored unless their `key`, the address that they came from, is known.
     pub(crate) fn place<T: bytemuck::Pod>(&mut self, key: usize, values: &[T]) -> usize {
-        *self.offsets.entry(key).or_insert_with(|| {
-            let offset = self.bytes.len();
-            self.bytes.extend_from_slice(bytemuck::cast_slice(values));
-            let padded = values.len().next_multiple_of(SPAN_COLUMNS) * size_of::<T>();
-            self.bytes.resize(offset + padded.next_multiple_of(ALIGNMENT), 0);
-            offset
-        })
+        let offset = self.offsets.get(&key).copied().unwrap_or_else(|| self.append(values));
+        self.offsets.insert(key, offset);
+        offset
+    }
+
+    /// Stores values that were made for the device.
+    pub(crate) fn append<T: bytemuck::Pod>(&mut self, values: &[T]) -> usize {
+        let offset = self.bytes.len();
+        self.bytes.extend_from_slice(bytemuck::cast_slice(values));
+        let padded = values.len().next_multiple_of(SPAN_COLUMNS) * size_of::<T>();
+        self.bytes.resize(offset + padded.next_multiple_of(ALIGNMENT), 0);
+        offset
     }
 }

@@ -3,7 +3,7 @@
 use std::{collections::HashMap, sync::Arc};
 
 use castiron_graph::{
-    CacheType, Footprint, Graph, Op, Result, Rows, Signature, Value, Weight,
+    CacheType, Footprint, Graph, Op, Result, Rows, Signature, Value, Weight, WeightType,
     fusion::{self, Accepts, MatmulStage, Products, Stage},
 };
 
@@ -42,6 +42,7 @@ impl Program {
             values: HashMap::new(),
             input_operand: None,
             matrices: HashMap::new(),
+            repacks: HashMap::new(),
             matmuls: HashMap::new(),
         };
         for stage in &stages {
@@ -81,6 +82,7 @@ pub(crate) struct Lowering<'a> {
     pub(crate) input_operand: Option<BufferId>,
     /// By the addresses of their weights.
     pub(crate) matrices: HashMap<Vec<*const Weight>, Placed>,
+    repacks: HashMap<WeightType, Fixed>,
     pub(crate) matmuls: HashMap<MatmulShape, Arc<dyn MatmulKernels>>,
 }
 
@@ -126,19 +128,28 @@ impl Lowering<'_> {
         if let Some(placed) = self.matrices.get(&key) {
             return Ok(*placed);
         }
+        let placed = self.ship(weights, None)?;
+        self.matrices.insert(key, placed);
+        Ok(placed)
+    }
+
+    /// Places a matrix behind the last. Its rows count toward the longest of `family`, or else toward its own.
+    pub(crate) fn ship(&mut self, weights: &[&Arc<Weight>], family: Option<Placed>) -> Result<Placed> {
         let tiling = Tiling::of(weights[0], weights.get(1).map(|up| &***up))?;
         let placed = Placed { tiling, offset: self.cargo.matrix_bytes };
         let repack = |(weight, format): (&&Arc<Weight>, Format)| {
             let source = weight.weight_type();
-            let kernel = decoding_kernel("repack", format, source.name())
-                .constant("BLOCK_COLUMNS", source.block_len())
-                .constant("BLOCK_BYTES", source.block_bytes());
-            (Arc::clone(weight), Fixed::new(kernel, THREADS, &mut self.cargo.kernels))
+            let kernel = self.repacks.entry(source).or_insert_with(|| {
+                let kernel = decoding_kernel("repack", format, source.name())
+                    .constant("BLOCK_COLUMNS", source.block_len())
+                    .constant("BLOCK_BYTES", source.block_bytes());
+                Fixed::new(kernel, THREADS, &mut self.cargo.kernels)
+            });
+            (Arc::clone(weight), *kernel)
         };
         let weights = weights.iter().zip([tiling.upper, tiling.lower]).map(repack).collect();
-        self.cargo.matrices.push(Shipment { weights, placed });
+        self.cargo.matrices.push(Shipment { weights, placed, family: family.unwrap_or(placed) });
         self.cargo.matrix_bytes += tiling.bytes().next_multiple_of(ALIGNMENT);
-        self.matrices.insert(key, placed);
         Ok(placed)
     }
 

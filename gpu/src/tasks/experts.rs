@@ -1,11 +1,256 @@
-//! A mixture of experts.
+//! A mixture of experts: score, pick, gather, two grouped matmuls, and mix. Routing never leaves the device.
+//!
+//! One row needs no picking or gathering launch, if the matmuls can pick for themselves.
 
-use castiron_graph::{Error, Experts, Result, Value};
+mod constants;
+mod layout;
 
-use crate::program::Lowering;
+use std::sync::Arc;
+
+use castiron_graph::{Error, Expert, Experts, Limits, Result, Value};
+use layout::{Sizes, row_bytes};
+
+use super::{THREADS, Task, prepare::row_kernel};
+use crate::{
+    Gate, Kernel, Launch, MatmulKernels, MatmulShape, Routing,
+    args::{Activations, Address, ExpertsArgs, Groups, MatmulArgs, Part, Preparation},
+    kernels::Fixed,
+    launches::Launches,
+    program::{ALIGNMENT, BufferId, Lowering, NormRef, Placed},
+};
+
+/// 32 threads hold a row's scores, and one slot each.
+const MOST_EXPERTS: usize = 1024;
+const MOST_SLOTS: usize = 32;
+/// A block holds two rows of the router in registers.
+const WIDEST: usize = 1 << 14;
+/// Up to here a row has the same bits among any others.
+const FEW_ROWS: usize = 16;
+/// The patch of `experts_score_rows.cu`, and the most blocks that share its sums.
+const SCORED_ROWS: usize = 16;
+const SCORED_COLUMNS: usize = 64;
+const MOST_SPLITS: usize = 8;
+const GROUP_ROWS: [usize; 5] = [Routing::FEWEST_GROUP_ROWS, 32, 64, 128, 256];
+
+/// The routed experts' matrices one after another, or the shared expert's.
+struct Stack {
+    first: Placed,
+    kind: usize,
+    bias: Option<usize>,
+    outputs: usize,
+}
+
+/// One of the two grouped matmuls.
+struct Product {
+    kernels: Arc<dyn MatmulKernels>,
+    stacks: Vec<Stack>,
+}
+
+struct Mixture {
+    sizes: Sizes,
+    score_row: Fixed,
+    score_rows: Fixed,
+    pick: Fixed,
+    gather: Fixed,
+    gates: Product,
+    downs: Product,
+    mix: Fixed,
+    norm: NormRef,
+    router: usize,
+    router_bias: usize,
+    expert_scales: Option<usize>,
+    gate_offsets: [f32; 2],
+    residual: bool,
+    input: BufferId,
+    output: BufferId,
+}
 
 impl Lowering<'_> {
-    pub(crate) fn experts(&mut self, _input: Value, _experts: &Experts, _output: Value) -> Result<()> {
-        Err(Error::Unsupported("a GPU has no experts".into()))
+    pub(crate) fn experts(&mut self, input: Value, experts: &Experts, output: Value) -> Result<()> {
+        let (router, width) = (&experts.router, experts.norm.gains.len());
+        let (count, shared) = (experts.routed.len(), experts.shared.is_some());
+        let routing = Routing { experts: count, chosen: router.chosen, shared, renormalize: router.renormalize };
+        if count > MOST_EXPERTS || routing.slots() > MOST_SLOTS || width > WIDEST {
+            return Err(Error::Unsupported(format!(
+                "{}: rows of {width} use {} of {count} experts, but a GPU takes at most {WIDEST}, {MOST_SLOTS} and {MOST_EXPERTS}",
+                router.weight.name(),
+                routing.slots()
+            )));
+        }
+        let kernel = |file| routing.constants(Kernel::new(file));
+        let mut fixed =
+            |kernel: Kernel, threads| Fixed::new(kernel.constant("WIDTH", width), threads, &mut self.kernels);
+        let score_rows = kernel("experts_score_rows").constant("ROWS", SCORED_ROWS).constant("COLUMNS", SCORED_COLUMNS);
+        let hidden_width = experts.all().map(Expert::hidden_width).max().unwrap_or(0);
+        let task = Mixture {
+            sizes: Sizes { routing, width, hidden_width },
+            score_row: fixed(kernel("experts_score_row"), THREADS),
+            score_rows: fixed(score_rows, THREADS),
+            pick: fixed(kernel("experts_pick"), 128),
+            mix: fixed(kernel("experts_mix"), 128),
+            gather: row_kernel(kernel("experts_gather"), width, &mut self.kernels),
+            gates: self.product(experts, routing, true)?,
+            downs: self.product(experts, routing, false)?,
+            norm: self.cargo.constants.norm(&experts.norm),
+            router: self.cargo.constants.append(&constants::router(experts)),
+            router_bias: self.cargo.constants.append(&constants::router_bias(experts)),
+            expert_scales: router.scales.as_ref().map(|scales| self.cargo.constants.vector(scales)),
+            gate_offsets: constants::gate_offsets(experts),
+            residual: experts.residual,
+            input: self.read(input),
+            output: self.write(output, false),
+        };
+        self.push(task.output, task);
+        Ok(())
+    }
+
+    /// The gates with their up matrices, or else the down matrices.
+    fn product(&mut self, experts: &Experts, routing: Routing, gated: bool) -> Result<Product> {
+        let (biased, mut stacks) = (experts.all().any(|expert| expert.biases.is_some()), Vec::<Stack>::new());
+        let shared = experts.shared.as_ref().map(|shared| std::slice::from_ref(&shared.expert));
+        for stack in [&experts.routed[..]].into_iter().chain(shared) {
+            let mut ship = |Expert { matrices: [gate, up, down], .. }: &Expert, family| {
+                if gated { self.ship(&[gate, up], family) } else { self.ship(&[down], family) }
+            };
+            let first = ship(&stack[0], stacks.first().map(|routed| routed.first))?;
+            stack[1..].iter().try_for_each(|expert| ship(expert, Some(first)).map(drop))?;
+            let bias = biased.then(|| self.cargo.constants.append(&constants::biases(stack, gated, first.tiling)));
+            stacks.push(Stack {
+                first,
+                kind: 0,
+                bias,
+                outputs: stack[0].matrices[if gated { 0 } else { 2 }].outputs(),
+            });
+        }
+        let shape = MatmulShape {
+            parts: stacks.iter().map(|stack| stack.first.tiling).collect(),
+            gate: gated.then(|| Gate::new(experts.gating, biased, true)),
+            routing: Some(routing),
+            may_prepare: gated,
+        };
+        stacks.iter_mut().for_each(|stack| stack.kind = shape.kind_of(&stack.first.tiling));
+        Ok(Product { kernels: self.matmul_kernels(shape), stacks })
+    }
+}
+
+impl Product {
+    fn args(&self, step: &Launches, x: Activations, output: Activations, groups: Groups) -> MatmulArgs {
+        let mut args = MatmulArgs { x, groups, ..MatmulArgs::default() };
+        for (part, stack) in args.parts.iter_mut().zip(&self.stacks) {
+            *part = Part {
+                matrix: step.matrix(&stack.first),
+                bias: stack.bias.map(|bias| step.constant(bias)).unwrap_or_default(),
+                output: Activations { width: stack.outputs as i32, ..output },
+                kind: stack.kind as i32,
+                columns: stack.first.tiling.columns as i32,
+                expert_bytes: stack.first.tiling.bytes().next_multiple_of(ALIGNMENT) as u64,
+                ..Part::default()
+            };
+            args.groups.most_strips = args.groups.most_strips.max(part.matrix.strips);
+        }
+        args
+    }
+}
+
+impl Mixture {
+    /// The size of group that the two matmuls are likely to finish soonest.
+    fn group_rows(&self, rows: usize) -> usize {
+        let clocks = |size: usize| {
+            let each = self.gates.kernels.group_clocks(size)? + self.downs.kernels.group_clocks(size)?;
+            Some(((each as f64 * self.sizes.likely_groups(rows, size)) as u64, size))
+        };
+        let best = GROUP_ROWS.into_iter().filter(|_| rows > FEW_ROWS).filter_map(clocks).min();
+        best.map_or(Routing::FEWEST_GROUP_ROWS, |(_, size)| size)
+    }
+
+    /// The blocks that share each score's sum, which is none for few rows.
+    fn splits(&self, rows: usize, multiprocessors: usize) -> usize {
+        let patches = rows.div_ceil(SCORED_ROWS) * self.sizes.scores().div_ceil(SCORED_COLUMNS);
+        if rows <= FEW_ROWS { 0 } else { (2 * multiprocessors / patches).clamp(1, MOST_SPLITS) }
+    }
+}
+
+impl Task for Mixture {
+    fn launches(&self, step: &Launches, index: usize) -> Vec<Launch> {
+        let (context, input, sizes) = (step.context(index), step.activations(self.input), self.sizes);
+        let (rows, scratch) = (input.rows as usize, context.scratch);
+        let (splits, group_rows) = (self.splits(rows, context.multiprocessors), self.group_rows(rows));
+        let alone =
+            rows == 1 && self.gates.kernels.prepares(1) && self.gates.kernels.picks() && self.downs.kernels.picks();
+        let at = sizes.layout(rows, rows * splits.max(1));
+        let args = ExpertsArgs {
+            x: Activations {
+                operand: scratch.offset(at.gathered),
+                scales: scratch.offset(at.gathered_scales),
+                ..input
+            },
+            how: Preparation {
+                gate_rows: step.matrix(&self.gates.stacks[0].first).longest_rows,
+                gate_offsets: self.gate_offsets,
+                gains: step.constant(self.norm.gains),
+                epsilon: self.norm.epsilon,
+            },
+            router: step.constant(self.router),
+            router_bias: step.constant(self.router_bias),
+            expert_scales: self.expert_scales.map(|scales| step.constant(scales)).unwrap_or_default(),
+            scores: scratch.offset(at.scores),
+            picks: if alone { Address::default() } else { scratch.offset(at.picks) },
+            counts: context.counters,
+            groups: scratch.offset(at.groups),
+            group_count: scratch.offset(at.group_count),
+            products: scratch.offset(at.gathered),
+            residual: if self.residual { input.values } else { Address::default() },
+            output: step.values(self.output),
+            splits: splits as i32,
+            group_rows: group_rows as i32,
+        };
+        let mut launches = vec![match splits {
+            0 => self.score_row.launch([sizes.scores().div_ceil(2), rows], args),
+            _ => self
+                .score_rows
+                .launch([sizes.scores().div_ceil(SCORED_COLUMNS) * splits, rows.div_ceil(SCORED_ROWS)], args),
+        }];
+        if !alone {
+            launches.extend([self.pick, self.gather].map(|kernel| kernel.launch([rows, 1], args)));
+        }
+
+        let groups = |known_early: bool, output_row_bytes: usize| Groups {
+            list: args.groups,
+            count: args.group_count,
+            scores: if alone { args.scores } else { Address::default() },
+            known_early: known_early.into(),
+            most: sizes.most_groups(rows, group_rows) as i32,
+            most_rows: group_rows.min(rows) as i32,
+            most_strips: 0,
+            output_row_bytes: output_row_bytes as u32,
+        };
+        let (operand, scales) = (scratch.offset(at.hidden), scratch.offset(at.hidden_scales));
+        let hidden = Activations {
+            values: Address::default(),
+            operand,
+            scales,
+            rows: input.rows,
+            width: sizes.hidden_width as i32,
+        };
+        let gates = self.gates.args(step, args.x, hidden, groups(false, row_bytes::<u16>(sizes.hidden_width)));
+        launches.push(self.gates.kernels.launch(
+            gates,
+            alone.then_some(args.how),
+            &step.context(index + launches.len()),
+        ));
+        let products = Activations { values: args.products, ..input };
+        let downs = self.downs.args(step, hidden, products, groups(true, row_bytes::<f32>(sizes.width)));
+        launches.push(self.downs.kernels.launch(downs, None, &step.context(index + launches.len())));
+        launches.push(self.mix.launch([sizes.width.div_ceil(4 * self.mix.threads()), rows], args));
+        launches
+    }
+
+    fn scratch_bytes(&self, limits: &Limits, multiprocessors: usize) -> usize {
+        // Splitting stops at two blocks for each multiprocessor.
+        self.sizes.layout(limits.rows, limits.rows.max(2 * multiprocessors * SCORED_ROWS)).bytes
+    }
+
+    fn counters(&self, _: &Limits) -> usize {
+        self.sizes.scores()
     }
 }

@@ -3,13 +3,13 @@
 use std::sync::Arc;
 
 use castiron_graph::{
-    Activation, Limits, Op, Result,
+    Gating, Limits, Op, Result,
     fusion::{self, MatmulStage, Products},
 };
 
 use super::{Task, prepare::Prepare};
 use crate::{
-    Launch, MatmulKernels, MatmulShape, Tiling,
+    Gate, Launch, MatmulKernels, MatmulShape,
     args::{MatmulArgs, Part},
     launches::Launches,
     program::{BufferId, Lowering, Placed},
@@ -58,7 +58,13 @@ impl Lowering<'_> {
                 let (matrix, output) = (self.matrix(&[gate, up])?, self.write(*output, to_operand));
                 let part = PartRef { matrix, kind: 0, bias: None, residual: None, output };
                 prepare.iter_mut().for_each(|prepare| prepare.gate = Some(matrix));
-                self.push_matmul(operand, prepare, vec![part], Some((*activation, to_operand)), true);
+                self.push_matmul(
+                    operand,
+                    prepare,
+                    vec![part],
+                    Some(Gate::new(Gating::Plain(*activation), false, to_operand)),
+                    true,
+                );
             }
             Products::Separate(products) => {
                 // Merging pays where it shares a norm. Other products stay apart, so that each can be timed.
@@ -81,25 +87,26 @@ impl Lowering<'_> {
         Ok(())
     }
 
+    pub(crate) fn matmul_kernels(&mut self, shape: MatmulShape) -> Arc<dyn MatmulKernels> {
+        self.matmuls
+            .entry(shape)
+            .or_insert_with_key(|shape| self.chooser.matmul(shape, &mut self.kernels).into())
+            .clone()
+    }
+
     fn push_matmul(
         &mut self,
         operand: BufferId,
         prepare: Option<Prepare>,
         mut parts: Vec<PartRef>,
-        gate: Option<(Activation, bool)>,
+        gate: Option<Gate>,
         sole_reader: bool,
     ) {
         self.keep(operand);
         let tilings = parts.iter().map(|part| part.matrix.tiling).collect();
-        let shape = MatmulShape { parts: tilings, gate, may_prepare: sole_reader && prepare.is_some() };
-        let kinds = shape.kinds();
-        for part in &mut parts {
-            let Tiling { upper, lower, .. } = part.matrix.tiling;
-            part.kind = kinds.iter().take_while(|kind| **kind != [upper, lower]).count();
-        }
-        let kernels =
-            self.matmuls.entry(shape).or_insert_with_key(|shape| self.chooser.matmul(shape, &mut self.kernels).into());
-        let task = Matmul { kernels: kernels.clone(), prepare, operand, parts };
+        let shape = MatmulShape { parts: tilings, gate, routing: None, may_prepare: sole_reader && prepare.is_some() };
+        parts.iter_mut().for_each(|part| part.kind = shape.kind_of(&part.matrix.tiling));
+        let task = Matmul { kernels: self.matmul_kernels(shape), prepare, operand, parts };
         self.push(operand, task);
     }
 }

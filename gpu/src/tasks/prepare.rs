@@ -4,7 +4,7 @@ use castiron_graph::{Norm, Value};
 
 use super::Task;
 use crate::{
-    Kernel, Launch, TILE_COLUMNS,
+    Kernel, KernelSet, Launch, TILE_COLUMNS,
     args::{Activations, Preparation, PrepareArgs},
     kernels::Fixed,
     launches::Launches,
@@ -21,13 +21,17 @@ pub(crate) struct Prepare {
     pub(crate) operand: BufferId,
 }
 
+/// Gives a kernel that holds a row of `width` in a `RowPreparer` its `THREADS` and `HELD`.
+pub(crate) fn row_kernel(kernel: Kernel, width: usize, set: &mut KernelSet) -> Fixed {
+    let tiles = width.div_ceil(TILE_COLUMNS).next_power_of_two();
+    let groups = if tiles > 32 { 32 } else { tiles.clamp(4, 8) };
+    Fixed::new(kernel.constant("HELD", tiles.div_ceil(groups)), groups * 32, set)
+}
+
 impl Lowering<'_> {
     pub(crate) fn prepare(&mut self, value: Value, norm: Option<&Norm>) -> Prepare {
-        let tiles = self.graph.node(value).width.div_ceil(TILE_COLUMNS).next_power_of_two();
-        let groups = if tiles > 32 { 32 } else { tiles.clamp(4, 8) };
-        let kernel = Kernel::new("prepare").constant("HELD", tiles.div_ceil(groups));
         Prepare {
-            kernel: Fixed::new(kernel, groups * 32, &mut self.kernels),
+            kernel: row_kernel(Kernel::new("prepare"), self.graph.node(value).width, &mut self.kernels),
             input: self.read(value),
             norm: norm.map(|norm| self.cargo.constants.norm(norm)),
             gate: None,
@@ -40,6 +44,7 @@ impl Prepare {
     pub(crate) fn how(&self, step: &Launches) -> Preparation {
         Preparation {
             gate_rows: self.gate.map(|gate| step.matrix(&gate).longest_rows).unwrap_or_default(),
+            gate_offsets: [0.0; 2],
             gains: self.norm.map(|norm| step.constant(norm.gains)).unwrap_or_default(),
             epsilon: self.norm.map_or(0.0, |norm| norm.epsilon),
         }

@@ -5,6 +5,7 @@
 
 mod attention;
 mod choice;
+mod experts;
 mod fusion;
 mod large;
 mod matmul;
@@ -22,7 +23,9 @@ const FEW_ROW_COUNTS: [usize; 4] = [1, 11, 50, 140];
 
 pub fn ordinary() -> Vec<Case> {
     let mut table = Table::default();
-    for add in [ops::add, matmul::add, fusion::add, attention::add, range::add, choice::add, transformer::add] {
+    for add in
+        [ops::add, matmul::add, fusion::add, attention::add, range::add, choice::add, experts::add, transformer::add]
+    {
         add(&mut table);
     }
     table.0
