@@ -10,6 +10,7 @@ mod formats;
 mod grid;
 mod integer;
 mod matrix;
+mod scaled_float;
 
 use std::sync::Arc;
 

@@ -56,6 +56,12 @@ impl Format {
             IQ3_S => ("signed_grids.cuh", 2, 27, 2, 2048),
             IQ4_NL => ("levels.cuh", 1, 18, 0, 0),
             IQ4_XS => ("levels.cuh", 2, 33, 4, 0),
+            U4_G32 => ("grouped.cuh", 1, 20, 0, 0),
+            U4_G128 => ("grouped.cuh", 1, 16, 4, 0),
+            U8_G32 => ("grouped.cuh", 1, 36, 0, 0),
+            U8_G128 => ("grouped.cuh", 1, 32, 4, 0),
+            F8_G32 => ("grouped.cuh", 1, 34, 0, 0),
+            F8_G128 => ("grouped.cuh", 1, 32, 2, 0),
         };
         let decoder = if matches!(weight_type, F32 | BF16) { F16 } else { weight_type }.name();
         let sharers = if weight_type == Q2_0 { 2 } else { 4 };

@@ -94,7 +94,10 @@ fn map_floats(weight_type: WeightType, block: &mut [u8], change: impl Fn(f32) ->
     let change_f16 = |bits: u16| f16::from_f32(change(f16::from_bits(bits).to_f32())).to_bits();
     let u16_at = |block: &[u8], at: usize| u16::from_le_bytes([block[at], block[at + 1]]);
     let offsets: &[usize] = match weight_type {
-        F32 => return block.copy_from_slice(&change(bytemuck::pod_read_unaligned(block)).to_le_bytes()),
+        F32 | U4_G32 | U4_G128 | U8_G32 | U8_G128 | F8_G32 | F8_G128 => {
+            let changed = change(bytemuck::pod_read_unaligned(&block[..4]));
+            return block[..4].copy_from_slice(&changed.to_le_bytes());
+        }
         BF16 => {
             return block
                 .copy_from_slice(&bf16::from_f32(change(bf16::from_bits(u16_at(block, 0)).into())).to_le_bytes());
@@ -125,9 +128,9 @@ fn changed_rows(weight_type: WeightType, change: impl Fn(usize, f32) -> f32) -> 
     round_trip(weight_type, COLUMNS, &blocks)
 }
 
-/// Whether a block's scale is multiplied by small integers, and so rounded, before it meets the codes.
-fn has_nested_scales(weight_type: WeightType) -> bool {
-    weight_type.block_len() == 256 && !matches!(weight_type, TQ1_0 | TQ2_0)
+/// Whether a block's scale is rounded before it meets the codes: it is an f32, or is multiplied by small integers.
+fn has_rounded_scales(weight_type: WeightType) -> bool {
+    weight_type.ggml_id().is_none() || weight_type.block_len() == 256 && !matches!(weight_type, TQ1_0 | TQ2_0)
 }
 
 #[test]
@@ -138,7 +141,7 @@ fn rows_of_every_length_match_the_reference() {
             for row in round_trip(weight_type, columns, &random_rows(weight_type, columns)) {
                 // A short row has few scales, whose errors do not average out.
                 row.assert_close(columns, if columns < COLUMNS { 1e-3 } else { TOLERANCE });
-                if !has_nested_scales(weight_type) {
+                if !has_rounded_scales(weight_type) {
                     row.assert_rounded_once();
                 }
             }
@@ -155,13 +158,38 @@ fn scales_that_are_powers_of_two_leave_one_rounding() {
 }
 
 #[test]
+fn symmetric_groups_with_16_bit_scales_are_rounded_once() {
+    for (weight_type, zero) in [(U4_G32, 8), (U4_G128, 8), (U8_G32, 128), (U8_G128, 128)] {
+        let mut blocks = random_rows(weight_type, COLUMNS);
+        for block in blocks.chunks_mut(weight_type.block_bytes()) {
+            map_floats(weight_type, block, |scale| f16::from_f32(scale).to_f32());
+            block[4] = zero;
+        }
+        round_trip(weight_type, COLUMNS, &blocks).iter().for_each(Row::assert_rounded_once);
+    }
+}
+
+#[test]
+fn a_nan_among_scaled_8_bit_floats_is_not_lost() {
+    for weight_type in [F8_G32, F8_G128] {
+        let mut blocks = random_rows(weight_type, COLUMNS);
+        blocks[weight_type.block_bytes() - 1] = 0x7f;
+        for (index, row) in round_trip(weight_type, COLUMNS, &blocks).iter().enumerate() {
+            assert_eq!(row.peak.is_nan(), index == 0, "{}", row.name);
+        }
+    }
+}
+
+#[test]
 fn scales_may_be_tiny_huge_negative_zero_or_all_of_those() {
     let scales = [2f32.powi(-24), -3e-6, 65504.0, -65504.0, 0.0, -0.0, 1.0];
     // An exponent can be neither negative nor zero.
     for weight_type in WeightType::ALL.into_iter().filter(|&each| each != MXFP4) {
         let whole_rows = changed_rows(weight_type, |tile, _| scales[tile * TILE_COLUMNS / COLUMNS % scales.len()]);
         let mixed = changed_rows(weight_type, |tile, _| scales[tile % scales.len()]);
-        whole_rows.iter().chain(&mixed).for_each(|row| row.assert_close(COLUMNS, TOLERANCE));
+        // Few scales make few offsets, whose errors do not average out.
+        let tolerance = if weight_type.ggml_id().is_none() { 1e-3 } else { TOLERANCE };
+        whole_rows.iter().chain(&mixed).for_each(|row| row.assert_close(COLUMNS, tolerance));
     }
 }
 

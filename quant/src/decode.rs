@@ -27,8 +27,8 @@ impl WeightType {
         }
     }
 
-    /// Whether each weight is a float of its own, with no scale: F32, F16, BF16 and F8_E4M3.
+    /// Whether each weight is a float of 8 bits or more. Of these types, only F8_G32 and F8_G128 have scales.
     pub const fn is_float(self) -> bool {
-        matches!(self.format().decoder, Decoder::Floats(_))
+        matches!(self.format().decoder, Decoder::Floats(_)) || matches!(self, Self::F8_G32 | Self::F8_G128)
     }
 }

@@ -1,6 +1,6 @@
 //! Errors of naming a type and of encoding.
 
-use crate::WeightType;
+use crate::{Scaling, WeightType};
 
 /// A result whose error is this crate's.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
@@ -24,6 +24,14 @@ pub enum Error {
         weights: usize,
         /// The room for their blocks.
         bytes: usize,
+    },
+    /// A scale or zero point that the type has no place for.
+    #[error("{weight_type} cannot hold {scaling}")]
+    Scaling {
+        /// The type to assemble.
+        weight_type: WeightType,
+        /// The scale and zero point.
+        scaling: Scaling,
     },
     /// A weight that is NaN, infinite or too large for the type.
     #[error("weight {index} is {value:e}, which {weight_type} cannot hold")]

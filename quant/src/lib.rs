@@ -15,6 +15,7 @@
 //! # Ok::<(), castiron_quant::Error>(())
 //! ```
 
+mod assemble;
 pub mod codebook;
 mod decode;
 mod encode;
@@ -23,5 +24,6 @@ mod formats;
 mod random;
 mod weight_type;
 
+pub use assemble::Scaling;
 pub use error::{Error, Result};
 pub use weight_type::WeightType;

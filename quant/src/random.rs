@@ -22,6 +22,10 @@ impl WeightType {
             Scales::None => self.random_floats(weights, seed),
             Scales::E8M0 => self.noise(weights, seed, |block, bits| block[0] = 117 + (bits % 5) as u8),
             Scales::E4M3 => self.noise(weights, seed, |block, _| block[..4].iter_mut().for_each(|scale| *scale %= 7)),
+            Scales::F32 | Scales::F32AndZero { .. } => {
+                let typical = RMS / self.rms(&self.noise(SAMPLE, 0, |block, bits| self.mend_group(block, 1.0, bits)));
+                self.noise(weights, seed, |block, bits| self.mend_group(block, typical, bits))
+            }
             scales @ (Scales::F16(_) | Scales::F16Pair(_) | Scales::F16Scattered(_)) => {
                 let (scale, offset_scale) = self.typical_scales(scales);
                 self.noise(weights, seed, |block, bits| {
@@ -44,6 +48,16 @@ impl WeightType {
             _ => return (self.random_blocks(weights, seed), 1.0),
         };
         (self.noise(weights, seed, finite), RMS / self.rms(&self.noise(SAMPLE, 0, finite)))
+    }
+
+    /// Gives a block an f32 scale of either sign near `scale`, and a zero near the middle or floats that are finite.
+    fn mend_group(self, block: &mut [u8], scale: f32, bits: u64) {
+        let scale = if bits >> 63 == 1 { -scale } else { scale } * (0.75 + unit(bits) / 2.0);
+        block[..4].copy_from_slice(&scale.to_le_bytes());
+        match self.format().scales {
+            Scales::F32AndZero { bits: width } => block[4] = (6 << (width - 4)) + (block[4] >> (10 - width)),
+            _ => block[4..].iter_mut().filter(|code| **code & 0x7f == 0x7f).for_each(|code| *code -= 1),
+        }
     }
 
     fn random_floats(self, weights: usize, seed: u64) -> Vec<u8> {
@@ -103,7 +117,7 @@ fn write_scales(block: &mut [u8], scales: Scales, scale: f32, offset_scale: f32)
                 *byte = *byte & 15 | ((bits >> (4 * i)) as u8) << 4;
             }
         }
-        Scales::None | Scales::E8M0 | Scales::E4M3 => {}
+        Scales::None | Scales::E8M0 | Scales::E4M3 | Scales::F32 | Scales::F32AndZero { .. } => {}
     }
 }
 

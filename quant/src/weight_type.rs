@@ -7,7 +7,7 @@ use crate::{Error, Result, formats, formats::Format};
 /// Declares each type once: its name, its id in GGUF files, and the module that holds its layout.
 macro_rules! weight_types {
     ($($(#[$doc:meta])* $name:ident = $id:literal in $family:ident,)*) => {
-        /// How a matrix's weights are stored. The names are GGUF's.
+        /// How a matrix's weights are stored. The names are GGUF's, but for those that end in a group's size.
         #[allow(non_camel_case_types)]
         #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
         pub enum WeightType {
@@ -93,17 +93,32 @@ weight_types! {
     IQ4_NL = 20 in indexed,
     /// 16 uneven levels with a 6-bit scale for every 32.
     IQ4_XS = 23 in indexed,
+    /// 4-bit codes with an f32 scale and a zero point for every 32. Not in GGUF.
+    U4_G32 = 1000 in grouped,
+    /// 4-bit codes with an f32 scale and a zero point for every 128. Not in GGUF.
+    U4_G128 = 1001 in grouped,
+    /// 8-bit codes with an f32 scale and a zero point for every 32. Not in GGUF.
+    U8_G32 = 1002 in grouped,
+    /// 8-bit codes with an f32 scale and a zero point for every 128. Not in GGUF.
+    U8_G128 = 1003 in grouped,
+    /// 8-bit floats with an f32 scale for every 32. Not in GGUF.
+    F8_G32 = 1004 in grouped,
+    /// 8-bit floats with an f32 scale for every 128. Not in GGUF.
+    F8_G128 = 1005 in grouped,
 }
+
+/// Numbers from here on are not GGUF's ids.
+const FIRST_OWN_ID: u32 = 1000;
 
 impl WeightType {
     /// The type that has this id in GGUF files.
     pub fn from_ggml_id(id: u32) -> Option<Self> {
-        Self::ALL.into_iter().find(|each| each.ggml_id() == id)
+        Self::ALL.into_iter().find(|each| each.ggml_id() == Some(id))
     }
 
-    /// The type's id in GGUF files.
-    pub const fn ggml_id(self) -> u32 {
-        self as u32
+    /// The type's id in GGUF files, if they can hold it.
+    pub fn ggml_id(self) -> Option<u32> {
+        Some(self as u32).filter(|&id| id < FIRST_OWN_ID)
     }
 
     /// Weights in a block.

@@ -24,10 +24,10 @@ fn encode(weight_type: WeightType, values: &[f32]) -> Result<Vec<u8>, Error> {
 fn names_and_ids_lead_back_to_their_type() {
     for each in WeightType::ALL {
         assert_eq!(each.to_string().to_lowercase().parse(), Ok(each));
-        assert_eq!(WeightType::from_ggml_id(each.ggml_id()), Some(each));
+        assert!(each.ggml_id().is_none_or(|id| WeightType::from_ggml_id(id) == Some(each)));
     }
     assert_eq!(format!("{Q4_K:>6} {Q4_K:?}"), "  Q4_K Q4_K");
-    assert_eq!(WeightType::from_ggml_id(4), None);
+    assert_eq!([4, U4_G32 as u32].map(WeightType::from_ggml_id), [None; 2]);
     let message = "Q4_K_M".parse::<WeightType>().unwrap_err().to_string();
     assert!(message.starts_with("unknown weight type `Q4_K_M`; the types are F32, F16,"), "{message}");
 }

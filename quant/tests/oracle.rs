@@ -16,7 +16,7 @@ use std::{
 
 use castiron_quant::WeightType::{self, *};
 
-const DECODED: [(WeightType, u64); WeightType::ALL.len()] = [
+const DECODED: [(WeightType, u64); 29] = [
     (F32, 0xc124_10bd_c628_39e2),
     (F16, 0xbd48_0f7b_a66e_daea),
     (BF16, 0x91c7_5700_cd69_69de),
@@ -58,7 +58,7 @@ const ENCODED: [(WeightType, u64); 5] = [
 
 #[test]
 fn decoders_give_the_pinned_weights() {
-    let found = WeightType::ALL.map(|each| (each, digest(&decoded(each, &arbitrary_blocks(each)))));
+    let found: Vec<_> = in_gguf().map(|each| (each, digest(&decoded(each, &arbitrary_blocks(each))))).collect();
     assert_eq!(found, DECODED);
 }
 
@@ -75,7 +75,7 @@ fn the_gguf_package_agrees() {
         let notice = b"skipped the_gguf_package_agrees: set CASTIRON_GGUF_PYTHON to a Python that can import gguf\n";
         return io::stderr().write_all(notice).unwrap();
     };
-    for each in WeightType::ALL {
+    for each in in_gguf() {
         for blocks in [arbitrary_blocks(each), each.random_blocks(1 << 16, 1)] {
             let expected = decoded(F32, &ask(&python, "decode", each, &blocks));
             assert_same(&decoded(each, &blocks), &expected, each);
@@ -106,6 +106,10 @@ fn ask(python: &OsStr, action: &str, weight_type: WeightType, input: &[u8]) -> V
 fn assert_same(ours: &[u8], theirs: &[u8], weight_type: WeightType) {
     assert_eq!(ours.len(), theirs.len(), "{weight_type}");
     assert_eq!(ours.iter().zip(theirs).position(|(a, b)| a != b), None, "{weight_type}: first differing byte");
+}
+
+fn in_gguf() -> impl Iterator<Item = WeightType> {
+    WeightType::ALL.into_iter().filter(|each| each.ggml_id().is_some())
 }
 
 fn encodable() -> impl Iterator<Item = WeightType> {

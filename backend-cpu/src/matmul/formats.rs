@@ -11,13 +11,14 @@ use super::{
     float, grid,
     integer::{Block, Format, Group, block_bytes, multiply},
     matrix::Layout,
+    scaled_float,
 };
 use crate::{product::E4M3, simd::Simd};
 
 /// Declares a format for each [`WeightType`] of the same name.
 macro_rules! formats {
     ($(
-        $name:ident { fields: $fields:expr, bits: $bits:literal $(, halves: $halves:literal)? }
+        $name:ident { fields: $fields:expr, bits: $bits:literal $(, halves: $halves:literal)? $(, offset: $offset:literal)? }
         |$block:ident, $index:pat_param| $unpack:block
     )*) => {
         $(
@@ -29,6 +30,7 @@ macro_rules! formats {
                 const GROUPS: usize = WeightType::$name.block_len() / RUN;
                 const BITS: u32 = $bits;
                 $(const HALVES: bool = $halves;)?
+                $(const OFFSET: bool = $offset;)?
 
                 #[inline(always)]
                 fn unpack<S: Simd>($block: Block<S>, $index: usize) -> Group<S> $unpack
@@ -43,6 +45,8 @@ macro_rules! formats {
                 WeightType::F16 => float::layout::<S, f16>(),
                 WeightType::BF16 => float::layout::<S, bf16>(),
                 WeightType::F8_E4M3 => float::layout::<S, E4M3>(),
+                WeightType::F8_G32 => scaled_float::layout::<S, 32>(),
+                WeightType::F8_G128 => scaled_float::layout::<S, 128>(),
                 $(WeightType::$name => {
                     Layout { fields: $name::FIELDS, lanes: S::LANES, unit: 1.0, kernel: multiply::<S, $name> }
                 })*
@@ -153,4 +157,21 @@ formats! {
     NVFP4 { fields: [(4, 1), (8, 4)], bits: 5, halves: true } |block, index| {
         block.four_bit_floats(block.codes::<4, 8>(4, index), block.halved_e4m3_scales(2 * index))
     }
+    U4_G32 { fields: [(1, 4), (1, 1), (4, 4)], bits: 4 } |block, index| { grouped::<S, 4>(block, index) }
+    U4_G128 { fields: [(1, 4), (1, 1), (16, 4)], bits: 4 } |block, index| { grouped::<S, 4>(block, index) }
+    U8_G32 { fields: [(1, 4), (1, 1), (8, 4)], bits: 8, offset: true } |block, index| { grouped::<S, 8>(block, index) }
+    U8_G128 { fields: [(1, 4), (1, 1), (32, 4)], bits: 8, offset: true } |block, index| { grouped::<S, 8>(block, index) }
+}
+
+/// `scale * (code - zero)`. Where the kernel reads bytes as signed, 8-bit codes and their zero move down by 128.
+#[inline(always)]
+fn grouped<S: Simd, const BITS: usize>(block: Block<S>, index: usize) -> Group<S> {
+    let (simd, moved) = (block.simd, if BITS == 8 && S::SIGNED_BYTES { 128u8 } else { 0 });
+    let mut codes = block.codes::<BITS, 16>(5, index);
+    for codes in &mut codes {
+        *codes = simd.xor(*codes, simd.splat_word(i32::from_le_bytes([moved; 4])));
+    }
+    let scale = simd.reinterpret(block.word(0));
+    let steps = simd.mul_add(simd.convert(block.bits(4, 0, 8)), simd.splat(-1.0), simd.splat(moved.into()));
+    Group { codes, scales: [scale; 2], offsets: [simd.mul(scale, steps); 2] }
 }

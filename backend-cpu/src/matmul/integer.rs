@@ -43,6 +43,8 @@ pub trait Format {
     const BITS: u32;
     /// Whether each half of a group has its own scale and offset.
     const HALVES: bool = false;
+    /// Whether there is an offset even where codes are read with their signs.
+    const OFFSET: bool = Self::BITS < 8;
 
     /// The block's group of that index.
     fn unpack<S: Simd>(block: Block<S>, index: usize) -> Group<S>;
@@ -92,8 +94,7 @@ fn accumulate<S: Simd, F: Format>(simd: S, group: &Group<S>, runs: &[Run], first
         } else {
             product = simd.mul(simd.convert(simd.dot(F::BITS, codes, &run.codes)), scales[0]);
         }
-        // Codes that are read with their signs have no offset.
-        if F::BITS < 8 || !S::SIGNED_BYTES {
+        if F::OFFSET || !S::SIGNED_BYTES {
             product = simd.mul_add(offsets[0], simd.splat(run.sums[0]), product);
         }
         let sums = &mut sums.0[run.row as usize % BAND][first_output..];

@@ -18,18 +18,24 @@ struct F8_E4M3 : Format<1, 32, 0> {
     return finite ? 0x1p14f : bit_cast<f32>(0x7fc00000u);
   }
 
-  static DEVICE void pack(Run run, int, f32, Slot& slot) {
+  static DEVICE void pack(Run run, int, f32, Slot& slot) { pack_codes(run, slot.own); }
+
+  static DEVICE void decode(const Slot& slot, int, int octet, f16x2 (&pairs)[4]) {
+    decode_codes(slot.own, octet, pairs);
+  }
+
+  static DEVICE void pack_codes(Run run, u32* words) {
 #pragma unroll
     for (int i = 0; i < RUN_COLUMNS; i++) {
       const u32 byte = i < run.length ? run.block[i] : 0, sign = byte >> 7, rest = byte & 0x7f;
-      slot.own[i / 4] |= (i % 4 < 2 ? sign << 15 | below_sign(rest) : sign << 14 | rest) << i % 2 * 16;
+      words[i / 4] |= (i % 4 < 2 ? sign << 15 | below_sign(rest) : sign << 14 | rest) << i % 2 * 16;
     }
   }
 
-  static DEVICE void decode(const Slot& slot, int, int octet, f16x2 (&pairs)[4]) {
+  static DEVICE void decode_codes(const u32* words, int octet, f16x2 (&pairs)[4]) {
 #pragma unroll
     for (int i = 0; i < 2; i++) {
-      const u32 word = slot.own[octet * 2 + i];
+      const u32 word = words[octet * 2 + i];
       pairs[2 * i] = {word & 0xbf80bf80};
       pairs[2 * i + 1] = {(below_sign(word) & 0x3f803f80) | (word << 1 & 0x80008000)};
     }

@@ -74,7 +74,7 @@ fn convert<const BYTES: usize>(bytes: &[u8], out: &mut [f32], value: impl Fn([u8
     }
 }
 
-fn e4m3(bits: u8) -> f32 {
+pub(super) fn e4m3(bits: u8) -> f32 {
     if bits & 0x7f == 0x7f { f32::NAN } else { e4m3_magnitude(bits).copysign(f32::from(bits.cast_signed())) }
 }
 

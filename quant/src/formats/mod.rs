@@ -5,6 +5,7 @@
 //! so on until those bytes are full and the next 32 begin. With no stride given it is 1, which is plain packing.
 
 pub mod float;
+pub mod grouped;
 pub mod indexed;
 pub mod linear;
 pub mod nested;
@@ -12,6 +13,8 @@ pub mod nested;
 use std::array;
 
 use half::f16;
+
+use self::float::e4m3;
 
 /// Weights in a [`Group`]: the shortest run that any type scales on its own.
 pub const GROUP: usize = 16;
@@ -42,6 +45,10 @@ pub enum Scales {
     E8M0,
     /// An unsigned 8-bit float in each of the first four bytes.
     E4M3,
+    /// An f32 in the first four bytes, before codes that are E4M3 floats.
+    F32,
+    /// An f32 in the first four bytes, then the zero of codes that have so many bits.
+    F32AndZero { bits: u32 },
 }
 
 pub enum Decoder {
@@ -56,7 +63,7 @@ type Fields = [u8; GROUP];
 /// One of an array of `BITS`-bit fields.
 fn field<const BITS: usize, const STRIDE: usize>(bytes: &[u8], index: usize) -> u8 {
     let (byte, shift) = locate::<BITS, STRIDE>(index);
-    bytes[byte] >> shift & ((1 << BITS) - 1)
+    bytes[byte] >> shift & u8::MAX >> (8 - BITS)
 }
 
 /// The fields of one group.
@@ -66,7 +73,21 @@ fn fields<const BITS: usize, const STRIDE: usize>(bytes: &[u8], group: usize) ->
     }
     // Consecutive bytes under one shift, which vectorises.
     let (byte, shift) = locate::<BITS, STRIDE>(group * GROUP);
-    bytes_at(bytes, byte).map(|byte| byte >> shift & ((1 << BITS) - 1))
+    bytes_at(bytes, byte).map(|byte| byte >> shift & u8::MAX >> (8 - BITS))
+}
+
+/// Writes the low `BITS` of each value as an array of fields. They must fill whole strides of bytes.
+#[inline(always)]
+pub fn write_fields<const BITS: usize, const STRIDE: usize>(values: &[u8], bytes: &mut [u8]) {
+    for (bytes, values) in bytes.as_chunks_mut::<STRIDE>().0.iter_mut().zip(values.chunks_exact(8 / BITS * STRIDE)) {
+        let mut packed = [0; STRIDE];
+        for place in 0..8 / BITS {
+            for i in 0..STRIDE {
+                packed[i] |= (values[place * STRIDE + i] & u8::MAX >> (8 - BITS)) << (place * BITS);
+            }
+        }
+        *bytes = packed;
+    }
 }
 
 fn locate<const BITS: usize, const STRIDE: usize>(index: usize) -> (usize, usize) {
