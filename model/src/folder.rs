@@ -5,13 +5,14 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use castiron_graph::WeightType;
+use castiron_graph::{Bytes, WeightType};
 use safetensors::{Dtype, SafeTensorError, SafeTensors};
 use serde::Deserialize;
 
 use crate::{
     Error, Result,
     files::{self, DOWNLOAD_AGAIN},
+    quantized,
     settings::Settings,
     tensor::{Tensor, Tensors},
 };
@@ -22,6 +23,24 @@ const INDEX: &str = "model.safetensors.index.json";
 pub(crate) struct Folder {
     pub path: PathBuf,
     pub config: Settings,
+}
+
+/// A tensor as a safetensors file holds it. Its bytes are as many as its type and shape need.
+pub(crate) struct Stored {
+    pub name: String,
+    pub dtype: Dtype,
+    pub shape: Vec<usize>,
+    pub bytes: Bytes,
+}
+
+impl Stored {
+    pub fn len(&self) -> usize {
+        self.shape.iter().product()
+    }
+
+    pub fn unsupported(&self, folder: &Path) -> Error {
+        Error::unsupported(folder, format!("the type {} of {}", self.dtype, self.name))
+    }
 }
 
 impl Folder {
@@ -59,9 +78,21 @@ impl Folder {
     }
 
     pub fn tensors(&self) -> Result<Tensors> {
-        let mut tensors = Tensors::new();
+        let mut stored = BTreeMap::new();
         for shard in self.shards()? {
-            read_shard(&self.path.join(shard), &mut tensors)?;
+            read_shard(&self.path.join(shard), &mut stored)?;
+        }
+        let mut tensors = quantized::gather(self, &mut stored)?;
+        for (name, plain) in stored {
+            let weight_type = match plain.dtype {
+                Dtype::F32 => WeightType::F32,
+                Dtype::F16 => WeightType::F16,
+                Dtype::BF16 => WeightType::BF16,
+                _ => return Err(plain.unsupported(&self.path)),
+            };
+            if tensors.insert(name, Tensor::new(weight_type, plain.shape, plain.bytes)).is_some() {
+                return Err(Error::malformed(&self.path, format!("{} is there in quantized form too", plain.name)));
+            }
         }
         Ok(tensors)
     }
@@ -83,7 +114,7 @@ impl Folder {
     }
 }
 
-fn read_shard(path: &Path, tensors: &mut Tensors) -> Result<()> {
+fn read_shard(path: &Path, tensors: &mut BTreeMap<String, Stored>) -> Result<()> {
     let file = files::map(path)?;
     let (header_bytes, header) = SafeTensors::read_metadata(&file).map_err(|error| {
         let problem = match error {
@@ -96,16 +127,11 @@ fn read_shard(path: &Path, tensors: &mut Tensors) -> Result<()> {
     })?;
     let data = size_of::<u64>() + header_bytes;
     for (name, info) in header.tensors() {
-        let weight_type = match info.dtype {
-            Dtype::F32 => WeightType::F32,
-            Dtype::F16 => WeightType::F16,
-            Dtype::BF16 => WeightType::BF16,
-            other => return Err(Error::unsupported(path, format!("the type {other} of {name}"))),
-        };
         let (start, end) = info.data_offsets;
         let bytes = file.slice(data + start..data + end);
         let bytes = bytes.ok_or_else(|| Error::malformed(path, format!("{name} lies outside the file")))?;
-        if tensors.insert(name.clone(), Tensor::new(weight_type, info.shape.clone(), bytes)).is_some() {
+        let stored = Stored { name: name.clone(), dtype: info.dtype, shape: info.shape.clone(), bytes };
+        if tensors.insert(name.clone(), stored).is_some() {
             return Err(Error::malformed(path, format!("{name} is in another shard too")));
         }
     }

@@ -28,6 +28,7 @@ mod folder;
 mod gguf;
 mod model_file;
 mod quantize;
+mod quantized;
 mod sampling;
 mod settings;
 mod source;

@@ -41,7 +41,6 @@ impl Tensor {
     }
 
     /// A tensor that is made each time it is asked for, and that this does not keep.
-    #[allow(dead_code)]
     pub fn lazy(
         weight_type: WeightType,
         shape: Vec<usize>,
@@ -71,7 +70,8 @@ impl Tensor {
         values.iter_mut().for_each(|value| *value *= scale);
         if let Some(columns) = columns {
             for row in values.chunks_exact_mut(columns.len()) {
-                row.to_vec().into_iter().zip(&*columns).for_each(|(value, &column)| row[column as usize] = value);
+                let stored = row.to_vec();
+                columns.iter().zip(stored).for_each(|(&column, value)| row[column as usize] = value);
             }
         }
         Ok(values)

@@ -26,8 +26,6 @@ pub(super) fn read(model: &Settings) -> Result<Config> {
 }
 
 fn reject_unimplemented(model: &Settings) -> Result<()> {
-    model.section("quantization_config")?.forbid("quant_method")?;
-    model.forbid("quantization_config")?;
     model.allow_only("hidden_act", &["silu", "swish"].map(String::from))?;
     model.allow_only("is_causal", &[true])?;
     model.allow_only("partial_rotary_factor", &[1.0])

@@ -6,6 +6,7 @@
 mod cursor;
 #[allow(dead_code)]
 mod field;
+mod split;
 mod value;
 
 use std::{borrow::Cow, collections::HashMap, path::Path};
@@ -55,8 +56,12 @@ struct Entry<'a> {
 }
 
 impl Gguf {
-    /// Maps the file and reads its metadata.
+    /// Maps the file and reads the model's metadata.
     pub fn open(path: &Path) -> Result<Self> {
+        Self::open_file(path)?.first_file()
+    }
+
+    fn open_file(path: &Path) -> Result<Self> {
         let file = files::map(path)?;
         let mut cursor = Cursor { path, file: &file, position: 0, subject: "the header".into() };
         check_magic_and_version(&mut cursor)?;
@@ -112,14 +117,13 @@ impl Gguf {
         }
     }
 
-    pub fn tensors(&self) -> Result<Tensors> {
-        self.metadata.allow_only("split.count", &[0, 1])?;
+    /// Adds this file's tensors.
+    fn read_tensors(&self, tensors: &mut Tensors) -> Result<()> {
         let alignment = self.metadata.size("general.alignment", Some(DEFAULT_ALIGNMENT))?;
         let mut cursor = self.cursor(self.tensor_table, "");
         let entries = (0..self.tensor_count).map(|_| Entry::read(&mut cursor)).collect::<Result<Vec<_>>>()?;
         let data = cursor.position.next_multiple_of(alignment);
 
-        let mut tensors = Tensors::new();
         for Entry { name, weight_type, shape, offset, size } in entries {
             let start = data.saturating_add(usize::try_from(offset).unwrap_or(usize::MAX));
             let cursor = self.cursor(start, &name);
@@ -132,7 +136,7 @@ impl Gguf {
                 return Err(cursor.malformed("occurs twice"));
             }
         }
-        Ok(tensors)
+        Ok(())
     }
 
     fn elements<'a, T>(&'a self, key: &'a str, read: impl Fn(Kind, &mut Cursor<'a>) -> Result<T>) -> Result<Vec<T>> {

@@ -48,7 +48,7 @@ fn a_setting_that_is_absurd_or_not_implemented_is_named() {
         ("rope_scaling", json!({"type": "linear", "factor": 4}), "rope_scaling.type = \"linear\" is not supported"),
         ("rope_parameters", json!({"rope_type": "yarn"}), "rope_parameters.rope_type = \"yarn\" is not supported"),
         ("rope_parameters", json!({"rope_type": "llama3"}), "rope_parameters.factor is missing"),
-        ("quantization_config", json!({"quant_method": "awq"}), "quant_method = \"awq\" is not supported"),
+        ("quantization_config", json!({"quant_method": "hqq"}), "quant_method = \"hqq\" is not supported"),
         ("tie_word_embeddings", json!(false), "the tensor lm_head.weight is missing"),
         ("hidden_size", Value::Null, "hidden_size is missing"),
         ("hidden_size", json!(-64), "hidden_size: invalid value"),

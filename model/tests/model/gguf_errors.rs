@@ -1,11 +1,12 @@
 //! GGUF files that are damaged, or need what is not implemented.
 
-use std::fs;
+use std::{fs, path::PathBuf};
 
 use castiron_model::{LoadOptions, ModelFile};
 use serde_json::json;
+use tempfile::TempDir;
 
-use crate::support::{Gguf, assert_rejected, fixture, load};
+use crate::support::{Gguf, assert_continues, assert_rejected, expected, fixture, graph_of, load};
 
 const HUGE: [u8; 8] = (u64::MAX / 3).to_le_bytes();
 const MATRIX: &str = "blk.0.attn_q.weight";
@@ -89,7 +90,6 @@ fn absurd_settings_are_named() {
 #[test]
 fn a_setting_that_is_not_implemented_is_named() {
     for (key, value) in [
-        ("split.count", json!(3)),
         ("llama.expert_count", json!(8)),
         ("llama.attention.causal", json!(false)),
         ("llama.attention.sliding_window", json!(128)),
@@ -123,4 +123,45 @@ fn no_damaged_byte_in_the_header_causes_a_panic_or_a_long_message() {
         }
     }
     assert!(rejected > 0);
+}
+
+/// The fixture as three files, of which only the second has tensors.
+fn split_folder() -> (TempDir, [PathBuf; 3]) {
+    let folder = TempDir::new().unwrap();
+    let paths = [1, 2, 3].map(|number| folder.path().join(format!("tiny-0000{number}-of-00003.gguf")));
+    for (index, path) in paths.iter().enumerate() {
+        fs::write(path, shard(index, index == 1).0).unwrap();
+    }
+    (folder, paths)
+}
+
+fn shard(index: usize, has_tensors: bool) -> Gguf {
+    let file = Gguf::new().set("split.no", index).set("split.count", 3);
+    let file = if index == 0 { file } else { file.hide("general.architecture") };
+    if has_tensors { file } else { file.write(Gguf::TENSOR_COUNT, &[0; 8]) }
+}
+
+#[test]
+fn a_split_model_opens_by_any_of_its_files() {
+    let (_folder, paths) = split_folder();
+    paths.iter().for_each(|path| assert_continues(&graph_of(path), &expected("llama").raw, 1e-3));
+}
+
+#[test]
+fn a_split_model_names_the_file_that_is_missing_or_wrong() {
+    let cut_short = shard(1, true).0.split_last().unwrap().1.to_vec();
+    for (index, contents, cause) in [
+        (0, None, "tiny-00001-of-00003.gguf: "),
+        (2, None, "tiny-00003-of-00003.gguf: "),
+        (1, Some(cut_short), "download it again"),
+        (2, Some(b"<!DOCTYPE html>".to_vec()), "tiny-00003-of-00003.gguf: not a GGUF file: it is a web page"),
+        (2, Some(shard(1, false).0), "tiny-00003-of-00003.gguf: it is not file 3 of 3"),
+        (2, Some(shard(2, true).0), "occurs twice"),
+        (0, Some(shard(0, false).set("split.tensors.count", 99).0), "split.tensors.count: 99, but"),
+    ] {
+        let (_folder, paths) = split_folder();
+        contents.map_or_else(|| fs::remove_file(&paths[index]), |contents| fs::write(&paths[index], contents)).unwrap();
+        assert_rejected(&paths[1], cause);
+    }
+    assert_rejected(shard(0, true).save(), "its name must end in -00001-of-00003.gguf");
 }
