@@ -38,7 +38,7 @@ mod vocabulary;
 
 pub use chat::{ChatOptions, ChatTemplate, Content, Message, Tool, ToolCall};
 pub use error::{Error, Result};
-pub use model_file::{LoadOptions, ModelFile, ModelInfo};
+pub use model_file::{LoadOptions, ModelFile, ModelInfo, TypeShare};
 pub use sampling::SamplingDefaults;
 pub use tokenizer::{TextDecoder, Tokenizer};
 pub use vocabulary::Vocabulary;

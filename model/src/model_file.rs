@@ -1,12 +1,12 @@
 //! A model on disk, in either format.
 
-use std::{fmt, path::Path};
+use std::{cmp::Reverse, collections::BTreeMap, fmt, path::Path};
 
 use castiron_graph::{Graph, WeightType};
 
 use crate::{
     ChatTemplate, Result, Tokenizer,
-    architectures::{Architecture, Builder},
+    architectures::{Architecture, Builder, Catalog, Export},
     config::Config,
     quantize::Recipe,
     source::Source,
@@ -30,12 +30,36 @@ pub struct ModelInfo {
     pub name: String,
     /// The architecture, such as `llama`.
     pub architecture: String,
+    /// The number of layers, without any that only draft tokens.
+    pub layers: usize,
+    /// The width of the residual stream.
+    pub width: usize,
+    /// How many experts a layer has, and how many of them each token takes.
+    pub experts: Option<(usize, usize)>,
     /// The most positions that it was trained on.
     pub trained_context: usize,
     /// The width of the logits. The tokenizer may have fewer tokens.
     pub vocabulary_size: usize,
     /// The size of all tensors as they are stored.
     pub weight_bytes: u64,
+    /// The number of weights in those tensors.
+    pub parameters: u64,
+    /// The types that they have, the one with the most bytes first.
+    pub types: Vec<TypeShare>,
+}
+
+/// A model's tensors of one type.
+#[derive(Clone, Copy, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct TypeShare {
+    /// The type.
+    pub weight_type: WeightType,
+    /// How many there are.
+    pub tensors: usize,
+    /// The weights that they hold.
+    pub parameters: u64,
+    /// Their size.
+    pub bytes: u64,
 }
 
 /// How weights become a graph.
@@ -52,15 +76,20 @@ impl ModelFile {
     /// The files must not be changed while this or any of its graphs is alive.
     pub fn open(path: impl AsRef<Path>) -> Result<Self> {
         let source = Source::open(path.as_ref())?;
-        let architecture = Architecture::of(&source)?;
-        let config = Config::read(&source, architecture.name)?;
+        let (architecture, config) = Architecture::read(&source)?;
         let tensors = source.tensors()?;
+        let types = type_shares(&tensors);
         let info = ModelInfo {
             name: source.model_name()?,
             architecture: architecture.name.into(),
+            layers: config.layers.len(),
+            width: config.width,
+            experts: config.experts.map(|experts| (experts.count, experts.chosen)),
             trained_context: config.trained_context,
             vocabulary_size: config.vocabulary_size,
-            weight_bytes: tensors.values().map(|tensor| tensor.size() as u64).sum(),
+            parameters: types.iter().map(|share| share.parameters).sum(),
+            weight_bytes: types.iter().map(|share| share.bytes).sum(),
+            types,
         };
         Ok(Self { source, architecture, config, tensors, info })
     }
@@ -75,9 +104,18 @@ impl ModelFile {
     /// Quantizing runs on the current rayon pool. Without it, no matrix is read.
     pub fn graph(&self, options: &LoadOptions) -> Result<Graph> {
         let recipe = Recipe::new(options.quantize)?;
-        let mut builder = Builder::new(&self.source, self.architecture, &self.config, &self.tensors, recipe);
-        (self.architecture.build)(&mut builder, &self.config)?;
-        builder.finish()
+        Builder::new(self.architecture, &self.config, self.catalog()?, recipe)?.build()
+    }
+
+    /// The model as a GGUF file holds it, without its tokenizer. Fails unless its graph builds.
+    #[allow(dead_code)]
+    pub(crate) fn export(&self) -> Result<Export> {
+        self.graph(&LoadOptions::default())?;
+        Export::new(self.architecture, &self.config, self.catalog()?)
+    }
+
+    fn catalog(&self) -> Result<Catalog<'_>> {
+        Catalog::new(&self.source, self.architecture, &self.config, &self.tensors)
     }
 
     /// Builds the tokenizer, which for a large vocabulary is worth a thread of its own.
@@ -94,6 +132,21 @@ impl ModelFile {
     pub fn sampling_defaults(&self) -> Result<crate::SamplingDefaults> {
         crate::SamplingDefaults::read(&self.source)
     }
+}
+
+fn type_shares(tensors: &Tensors) -> Vec<TypeShare> {
+    let mut shares = BTreeMap::new();
+    for tensor in tensors.values() {
+        let weight_type = tensor.weight_type;
+        let share =
+            shares.entry(weight_type.name()).or_insert(TypeShare { weight_type, tensors: 0, parameters: 0, bytes: 0 });
+        share.tensors += 1;
+        share.parameters += tensor.shape.iter().product::<usize>() as u64;
+        share.bytes += tensor.size() as u64;
+    }
+    let mut shares: Vec<_> = shares.into_values().collect();
+    shares.sort_by_key(|share| Reverse(share.bytes));
+    shares
 }
 
 impl fmt::Debug for ModelFile {

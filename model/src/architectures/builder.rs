@@ -1,139 +1,245 @@
-//! The blocks that architectures are built from. They find tensors by their GGUF names in either format.
+//! Turning a catalog's tensors into the weights of a graph.
 
-use std::{collections::HashSet, sync::Arc};
+use std::sync::Arc;
 
-use castiron_graph::{Graph, Pairing, Rope, Value, Vector, Weight, WeightType};
+use castiron_graph::{Graph, Op, Pairing, Rope, Value, Vector, Weight};
+use rayon::prelude::*;
 
-use super::Architecture;
+use super::{
+    Architecture, Catalog,
+    catalog::{Cut, Part},
+    names::in_layer,
+};
 use crate::{
     Error, Result,
-    config::Config,
+    config::{Config, LayerKind, RopeConfig},
     quantize::{Recipe, quantize},
-    source::Source,
-    tensor::{Tensor, Tensors},
+    tensor::Blocks,
 };
 
-/// Endings of tensors that do not affect the result: scales for engines that quantize activations, and a table
-/// that transformers once saved and now computes.
-const IGNORED: [&str; 2] = [".input_scale", ".rotary_emb.inv_freq"];
-
+/// Finds tensors by their GGUF names. Within [`Builder::layers`], those are names within the current layer.
 pub(crate) struct Builder<'a> {
-    pub graph: Graph,
-    source: &'a Source,
-    architecture: &'a Architecture,
-    config: &'a Config,
-    tensors: &'a Tensors,
+    pub(super) graph: Graph,
+    pub(super) config: &'a Config,
+    pub(super) architecture: &'a Architecture,
+    catalog: Catalog<'a>,
     recipe: Recipe,
-    used: HashSet<String>,
+    layer: Option<usize>,
+    /// For full layers and for sliding ones.
+    ropes: [Rope; 2],
+    /// The embedding, if it is the output head too.
+    tied_head: Option<Arc<Weight>>,
+}
+
+struct Matrix {
+    weight: Weight,
+    /// If its columns are reordered, the input that each of them multiplies.
+    columns: Option<Arc<[u32]>>,
 }
 
 impl<'a> Builder<'a> {
     pub fn new(
-        source: &'a Source,
         architecture: &'a Architecture,
         config: &'a Config,
-        tensors: &'a Tensors,
+        mut catalog: Catalog<'a>,
         recipe: Recipe,
-    ) -> Self {
-        Self { graph: Graph::new(), source, architecture, config, tensors, recipe, used: HashSet::new() }
+    ) -> Result<Self> {
+        let pairing = if catalog.is_gguf() { architecture.gguf_pairing } else { Pairing::Halves };
+        let full = with_stored_divisors(config.rope.clone(), &mut catalog)?.rope(pairing);
+        let sliding = config.window_rope.as_ref().map_or(full.clone(), |rope| rope.rope(pairing));
+        let (graph, ropes) = (Graph::new(), [full, sliding]);
+        Ok(Self { graph, config, architecture, catalog, recipe, layer: None, ropes, tied_head: None })
     }
 
-    /// Fails if a tensor was left out, since the graph would then compute another model.
-    pub fn finish(self) -> Result<Graph> {
-        let matters = |name: &str| !IGNORED.iter().any(|ending| name.ends_with(ending));
-        match self.tensors.keys().find(|&name| !self.used.contains(name) && matters(name)) {
-            Some(name) => Err(Error::unsupported(
-                self.source.path(),
-                format!("the tensor {name} in a {}-layer {} model", self.config.layers, self.architecture.name),
-            )),
+    /// Fails if a tensor is left over, since the graph would then compute another model.
+    pub fn build(mut self) -> Result<Graph> {
+        (self.architecture.build)(&mut self)?;
+        let (path, layers, architecture) = (self.catalog.path, self.config.layers.len(), self.architecture.name);
+        match self.catalog.into_entries().into_values().flat_map(|parts| parts.into_values()).next() {
+            Some(Part { name, .. }) => {
+                Err(Error::unsupported(path, format!("the tensor {name} in a {layers}-layer {architecture} model")))
+            }
             None => Ok(self.graph),
         }
     }
 
-    /// The token embedding and the output head, which are one weight if they are tied.
-    pub fn embedding_and_head(&mut self, embedding: &str, head: &str) -> Result<(Arc<Weight>, Arc<Weight>)> {
+    /// The token embedding.
+    pub(super) fn embed(&mut self) -> Result<Value> {
+        let tied = self.config.tied && !self.has("output");
         let shape = [self.config.vocabulary_size, self.config.width];
-        if self.config.tied && !self.has(&format!("{head}.weight")) {
-            let shared = self.matrix(embedding, shape, self.recipe.head)?;
-            return Ok((shared.clone(), shared));
-        }
-        Ok((self.matrix(embedding, shape, self.recipe.usual)?, self.matrix(head, shape, self.recipe.head)?))
+        let table = Arc::new(self.table("token_embd", if tied { "output" } else { "token_embd" }, shape)?);
+        self.tied_head = tied.then(|| table.clone());
+        Ok(self.graph.embed(&table)?)
     }
 
-    pub fn rms_norm(&mut self, x: Value, name: &str) -> Result<Value> {
-        let gains = self.vector(&format!("{name}.weight"), self.graph.node(x).width)?;
+    /// Every layer: the half that mixes rows, and then the half that does not.
+    pub(super) fn layers(
+        &mut self,
+        mut x: Value,
+        mut mix: impl FnMut(&mut Self, Value) -> Result<Value>,
+        mut feed_forward: impl FnMut(&mut Self, Value) -> Result<Value>,
+    ) -> Result<Value> {
+        for layer in 0..self.config.layers.len() {
+            self.layer = Some(layer);
+            x = mix(self, x)?;
+            x = self.narrow_if_last(x)?;
+            x = feed_forward(self, x)?;
+        }
+        self.layer = None;
+        Ok(x)
+    }
+
+    /// Keeps only the output rows in the last layer, after which nothing mixes rows.
+    pub(super) fn narrow_if_last(&mut self, x: Value) -> Result<Value> {
+        if self.layer() + 1 == self.config.layers.len() { Ok(self.graph.select_outputs(x)?) } else { Ok(x) }
+    }
+
+    /// The last norm and the output head.
+    pub(super) fn logits(&mut self, x: Value) -> Result<()> {
+        let normed = self.norm(x, "output_norm")?;
+        let logits = match self.tied_head.take() {
+            Some(head) => self.graph.matmul(normed, &head)?,
+            None => self.linear(normed, "output", self.config.vocabulary_size)?,
+        };
+        self.config.logit_cap.map(|cap| self.graph.soft_cap(logits, cap)).transpose()?;
+        Ok(())
+    }
+
+    pub(super) fn layer(&self) -> usize {
+        self.layer.expect("only a layer's blocks ask")
+    }
+
+    pub(super) fn kind(&self) -> LayerKind {
+        self.config.layers[self.layer()].kind
+    }
+
+    pub(super) fn malformed(&self, problem: String) -> Error {
+        Error::malformed(self.catalog.path, problem)
+    }
+
+    pub(super) fn rotate(&mut self, x: Value) -> Result<Value> {
+        let rope = &self.ropes[usize::from(self.kind() == LayerKind::Sliding)];
+        Ok(self.graph.rope(x, rope)?)
+    }
+
+    pub(super) fn norm(&mut self, x: Value, name: &str) -> Result<Value> {
+        self.norm_runs(x, name, self.graph.node(x).width)
+    }
+
+    /// A norm over each run of so many columns.
+    pub(super) fn norm_runs(&mut self, x: Value, name: &str, run: usize) -> Result<Value> {
+        let gains = self.vector(&format!("{name}.weight"), &[run])?;
         Ok(self.graph.rms_norm(x, gains, self.config.norm_epsilon)?)
     }
 
     /// A matmul, and a bias if the model has one.
-    pub fn linear(&mut self, x: Value, name: &str, outputs: usize) -> Result<Value> {
-        let weight = self.matrix(name, [outputs, self.graph.node(x).width], self.recipe.usual)?;
-        let product = self.graph.matmul(x, &weight)?;
+    pub(super) fn linear(&mut self, x: Value, name: &str, outputs: usize) -> Result<Value> {
+        let Matrix { weight, columns } =
+            self.read_matrices(name, name, 1, [outputs, self.graph.node(x).width])?.remove(0);
+        let x = columns.map_or(Ok(x), |order| self.reordered(x, order))?;
+        let product = self.graph.matmul(x, &weight.into())?;
         match self.optional_vector(&format!("{name}.bias"), outputs)? {
             Some(bias) => Ok(self.graph.bias(product, bias)?),
             None => Ok(product),
         }
     }
 
-    pub fn rope(&mut self) -> Result<Rope> {
-        let head_dim = self.config.head_dim;
-        let mut frequencies = self.config.rope.frequencies(head_dim);
-        if let Some(divisors) = self.optional_vector("rope_freqs.weight", frequencies.len())? {
-            frequencies.iter_mut().zip(&*divisors).for_each(|(frequency, &divisor)| *frequency /= f64::from(divisor));
-        }
-        let pairing = match self.source {
-            Source::Gguf(_) => self.architecture.gguf_pairing,
-            Source::Folder(_) => Pairing::Halves,
+    /// Whether there is a matrix or norm of this name.
+    pub(super) fn has(&self, name: &str) -> bool {
+        self.catalog.has(&self.whole_name(&format!("{name}.weight")))
+    }
+
+    /// See [`Catalog::cut`].
+    pub(super) fn cut(&mut self, fused: &str, pieces: &[(&str, usize)], cut: Cut) -> Result<()> {
+        self.catalog.cut(self.layer(), fused, pieces, cut)
+    }
+
+    /// Leaves out a matrix or norm that a file may hold and the model does not use.
+    pub(super) fn discard(&mut self, name: &str) {
+        self.catalog.discard(&self.whole_name(name));
+    }
+
+    /// A matrix that is used as a table.
+    pub(super) fn table(&mut self, name: &str, role: &str, shape: [usize; 2]) -> Result<Weight> {
+        Ok(self.matrices(name, role, 1, shape)?.remove(0))
+    }
+
+    /// The matrices of a stack, whose columns must be in their own order. The recipe knows them by their role.
+    pub(super) fn matrices(&mut self, name: &str, role: &str, count: usize, shape: [usize; 2]) -> Result<Vec<Weight>> {
+        let (matrices, path) = (self.read_matrices(name, role, count, shape)?, self.catalog.path);
+        let in_order = |Matrix { weight, columns }| match columns {
+            Some(_) => Err(Error::unsupported(path, format!("act-order (desc_act) in {}", weight.name()))),
+            None => Ok(weight),
         };
-        Ok(Rope::new(head_dim, frequencies.into(), pairing))
+        matrices.into_iter().map(in_order).collect()
     }
 
-    fn matrix(&mut self, name: &str, shape: [usize; 2], target: Option<WeightType>) -> Result<Arc<Weight>> {
-        let weight_name = format!("{name}.weight");
-        let tensor = self.tensor(&weight_name, &shape)?;
-        let [outputs, inputs] = shape;
-        let stored_name = self.stored_name(&weight_name);
-        let blocks = tensor.blocks()?;
-        let mut weight = Weight::new(stored_name, tensor.weight_type, outputs, inputs, blocks.bytes)?;
-        if let Some(target) = target {
-            weight = quantize(weight, target)?;
+    fn read_matrices(&mut self, name: &str, role: &str, count: usize, shape: [usize; 2]) -> Result<Vec<Matrix>> {
+        let mut parts = self.catalog.take(&self.whole_name(&format!("{name}.weight")), count, &shape)?;
+        let scales = self.optional_vectors(&format!("{name}.scale"), count, 1)?;
+        let (role, recipe) = (self.whole_name(role), &self.recipe);
+        let read = |index: usize, Part { name, tensor }| {
+            let Blocks { bytes, scale, columns } = tensor.blocks()?;
+            let scale = scale * scales.as_ref().map_or(1.0, |scales| scales[index][0]);
+            let mut weight = Weight::new(name, tensor.weight_type, shape[0], shape[1], bytes)?;
+            let target = if role == "output" { recipe.head } else { recipe.usual };
+            if let Some(target) = target.filter(|_| !role.ends_with("ffn_gate_inp")) {
+                weight = quantize(weight, target)?;
+            }
+            Ok(Matrix { weight: weight.scaled(scale), columns })
+        };
+        // The first makes whatever the rest share with it.
+        let first = read(0, parts.remove(0))?;
+        let rest = parts.into_par_iter().enumerate().map(|(index, part)| read(index + 1, part));
+        Ok([first].into_iter().chain(rest.collect::<Result<Vec<_>>>()?).collect())
+    }
+
+    /// `x` with its columns in a matrix's order. Matrices with the same order share the node, and so can merge.
+    fn reordered(&mut self, x: Value, order: Arc<[u32]>) -> Result<Value> {
+        let mut later = self.graph.values().rev().take_while(|(value, _)| *value > x);
+        let same =
+            later.find(|(_, node)| matches!(&node.op, Op::Columns(of, columns) if *of == x && *columns == order));
+        drop(later);
+        match same {
+            Some((value, _)) => Ok(value),
+            None => Ok(self.graph.columns(x, order)?),
         }
-        let scale = self.optional_vector(&format!("{name}.scale"), 1)?;
-        Ok(Arc::new(weight.scaled(blocks.scale * scale.map_or(1.0, |scale| scale[0]))))
     }
 
-    fn optional_vector(&mut self, name: &str, length: usize) -> Result<Option<Vector>> {
-        self.has(name).then(|| self.vector(name, length)).transpose()
+    pub(super) fn vector(&mut self, name: &str, shape: &[usize]) -> Result<Vector> {
+        Ok(self.catalog.take(&self.whole_name(name), 1, shape)?[0].tensor.decode()?.into())
     }
 
-    fn vector(&mut self, name: &str, length: usize) -> Result<Vector> {
-        Ok(self.tensor(name, &[length])?.decode()?.into())
+    pub(super) fn optional_vector(&mut self, name: &str, length: usize) -> Result<Option<Vector>> {
+        Ok(self.optional_vectors(name, 1, length)?.and_then(|mut vectors| vectors.pop()))
     }
 
-    fn tensor(&mut self, name: &str, shape: &[usize]) -> Result<&'a Tensor> {
-        let name = self.stored_name(name);
-        let malformed = |problem| Error::malformed(self.source.path(), problem);
-        let tensor = self.tensors.get(&name).ok_or_else(|| malformed(format!("the tensor {name} is missing")))?;
-        if significant(&tensor.shape) != significant(shape) {
-            return Err(malformed(format!("{name} is {:?}, but the model's settings make it {shape:?}", tensor.shape)));
-        }
-        self.used.insert(name);
-        Ok(tensor)
+    /// The vectors of a stack, if the model has it.
+    pub(super) fn optional_vectors(&mut self, name: &str, count: usize, length: usize) -> Result<Option<Vec<Vector>>> {
+        let name = self.whole_name(name);
+        let parts = self.catalog.has(&name).then(|| self.catalog.take(&name, count, &[length])).transpose()?;
+        parts.map(|parts| parts.iter().map(|part| part.tensor.decode().map(Vector::from)).collect()).transpose()
     }
 
-    fn has(&self, name: &str) -> bool {
-        self.tensors.contains_key(&self.stored_name(name))
-    }
-
-    fn stored_name(&self, name: &str) -> String {
-        match self.source {
-            Source::Gguf(_) => name.into(),
-            Source::Folder(_) => self.architecture.safetensors_name(name),
-        }
+    fn whole_name(&self, name: &str) -> String {
+        in_layer(self.layer, name)
     }
 }
 
-/// A shape without its outer dimensions of one, which writers add and drop freely.
-fn significant(shape: &[usize]) -> &[usize] {
-    &shape[shape.iter().take_while(|&&size| size == 1).count()..]
+/// The tensors in which GGUF keeps the divisors of RoPE's frequencies.
+pub(super) const DIVISORS: &str = "rope_freqs.weight";
+pub(super) const SHORT_DIVISORS: &str = "rope_factors_short.weight";
+pub(super) const LONG_DIVISORS: &str = "rope_factors_long.weight";
+
+fn with_stored_divisors(mut rope: RopeConfig, catalog: &mut Catalog) -> Result<RopeConfig> {
+    let (is_long, is_plain, pairs) = (catalog.has(LONG_DIVISORS), catalog.has(DIVISORS), rope.rotated / 2);
+    let mut take = |name| -> Result<_> {
+        Ok(Some(catalog.take(name, 1, &[pairs])?[0].tensor.decode()?.into_iter().map(f64::from).collect()))
+    };
+    if is_long {
+        (rope.divisors, rope.long_divisors) = (take(SHORT_DIVISORS)?, take(LONG_DIVISORS)?);
+    } else if is_plain {
+        rope.divisors = take(DIVISORS)?;
+    }
+    Ok(rope)
 }

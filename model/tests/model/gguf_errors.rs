@@ -73,9 +73,10 @@ fn damaged_fields_are_named() {
 #[test]
 fn absurd_settings_are_named() {
     for (key, value, cause) in [
-        ("general.architecture", json!("mamba"), "the architecture \"mamba\" (known: llama) is not supported"),
+        ("general.architecture", json!("mamba"), "the architecture \"mamba\" (known: llama, mistral3, "),
         ("general.alignment", json!(0), "general.alignment: "),
-        ("llama.block_count", json!(u32::MAX), "the tensor blk.2.attn_norm.weight is missing"),
+        ("llama.block_count", json!(u32::MAX), "llama.block_count = 4294967295 is not supported"),
+        ("llama.block_count", json!(3), "the tensor blk.2.attn_norm.weight is missing"),
         ("llama.block_count", json!(1), "blk.1.attn_k.weight in a 1-layer llama model"),
         ("llama.block_count", json!("two"), "llama.block_count: invalid type"),
         ("llama.attention.head_count", json!(0), "llama.attention.head_count: "),
@@ -90,13 +91,13 @@ fn absurd_settings_are_named() {
 #[test]
 fn a_setting_that_is_not_implemented_is_named() {
     for (key, value) in [
-        ("llama.expert_count", json!(8)),
+        ("llama.expert_weights_scale", json!(2.5)),
         ("llama.attention.causal", json!(false)),
-        ("llama.attention.sliding_window", json!(128)),
+        ("llama.pooling_type", json!(3)),
         ("llama.attention.value_length", json!(32)),
         ("llama.rope.dimension_count", json!(32)),
-        ("llama.rope.scaling.type", json!("yarn")),
-        ("llama.rope.scaling.factor", json!(4.0)),
+        ("llama.rope.scaling.type", json!("dynamic")),
+        ("llama.rope.scaling.alpha", json!(4.0)),
         ("tokenizer.ggml.model", json!("bert")),
         ("tokenizer.ggml.pre", json!("default")),
     ] {

@@ -1,6 +1,7 @@
 //! The crate through its public API, on the models in `fixtures/` and on edited copies of them.
 
 mod chat;
+mod families;
 mod folder_errors;
 mod gguf_errors;
 mod graphs;

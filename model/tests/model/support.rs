@@ -81,7 +81,9 @@ pub fn assert_rejected(path: impl AsRef<Path>, cause: &str) {
 pub fn assert_continues(graph: &Graph, case: &Case, tolerance: f32) {
     let tokens = [&case.prompt_tokens, &case.tokens[..case.tokens.len() - 1]].concat();
     let limits = Limits::for_rows(tokens.len());
-    let span = Span::new(Input::Tokens(tokens), 0, (0..limits.pages as u32).collect(), case.tokens.len());
+    let long = graph.long_after().is_some_and(|after| tokens.len() > after);
+    let span =
+        Span { long, ..Span::new(Input::Tokens(tokens), 0, (0..limits.pages as u32).collect(), case.tokens.len()) };
     let mut plan = Reference.compile(graph, &limits, &|_, _| {}).unwrap();
     let choices = plan.run(&Step { spans: vec![span], readback: Readback::Choices }).unwrap().choices;
     assert_eq!(choices.iter().map(|choice| choice.token).collect::<Vec<_>>(), case.tokens);
