@@ -1,36 +1,76 @@
-//! Lays out launches of `matmul_portable.cu`.
+//! Lays out launches of `matmul_portable_rows.cu` and `matmul_portable_tiled.cu`.
 
 use super::Portable;
 use crate::{
-    Context, Kernel, KernelSet, Launch, MatmulKernels, MatmulShape,
+    Context, Kernel, KernelSet, Launch, MatmulKernels, MatmulShape, Routing,
     args::{MatmulArgs, Preparation},
     kernels::Fixed,
 };
 
-const THREADS: usize = 128;
-const MATMUL_ROWS: usize = 8;
+/// Up to here a row has the same bits among any others.
+const FEW_ROWS: usize = 16;
+/// Strips in a patch of the tiled kernel.
+const TILED_STRIPS: usize = 8;
+
+/// A kernel, and the rows and strips of each of its blocks.
+#[derive(Clone, Copy)]
+struct Variant {
+    kernel: Fixed,
+    rows: usize,
+    strips: usize,
+}
+
+struct Matmul {
+    one_row: Variant,
+    few_rows: Variant,
+    short: Variant,
+    tall: Variant,
+    strips: usize,
+}
 
 impl Portable {
     /// See [`Kernels::matmul`](crate::Kernels::matmul).
     pub fn matmul(shape: &MatmulShape, set: &mut KernelSet) -> Box<dyn MatmulKernels> {
-        let kernel =
-            Fixed::new(shape.skeleton(Kernel::new("matmul_portable")).constant("ROWS", MATMUL_ROWS), THREADS, set);
-        Box::new(Matmul(kernel))
+        let mut variant = |file, rows: usize, strips, groups: usize| {
+            let kernel = shape.skeleton(Kernel::new(file)).label(rows).constant("ROWS", rows);
+            Variant { kernel: Fixed::new(kernel, groups * 32, set), rows, strips }
+        };
+        let groups = shape.tiles().next_power_of_two().clamp(2, 8);
+        let [one_row, few_rows] = [1, 4].map(|rows| variant("matmul_portable_rows", rows, 1, groups));
+        let [short, tall] = [32, 128].map(|rows| variant("matmul_portable_tiled", rows, TILED_STRIPS, TILED_STRIPS));
+        Box::new(Matmul { one_row, few_rows, short, tall, strips: shape.parts.iter().map(|part| part.strips).sum() })
     }
 }
 
-struct Matmul(Fixed);
-
 impl MatmulKernels for Matmul {
+    /// In proportion to decoding a tile, which costs about as much as 32 rows on a matrix unit.
     fn group_clocks(&self, rows: usize) -> Option<usize> {
-        (rows <= MATMUL_ROWS).then_some(1)
+        let fits = rows <= self.tall.rows;
+        fits.then(|| if rows <= Routing::FEWEST_GROUP_ROWS { 48 } else { 48 + self.tiled(rows, usize::MAX).rows })
     }
 
-    fn launch(&self, mut args: MatmulArgs, _: Option<Preparation>, _: &Context) -> Launch {
-        if args.groups.most > 0 {
-            return self.0.launch([args.groups.most as usize, args.groups.most_strips as usize], args);
-        }
-        let strips = args.assign_units(args.parts.map(|part| part.matrix.strips as usize));
-        self.0.launch([strips, (args.x.rows as usize).div_ceil(MATMUL_ROWS)], args)
+    fn launch(&self, mut args: MatmulArgs, _: Option<Preparation>, context: &Context) -> Launch {
+        let (rows, groups) = (args.problem_rows(), args.groups.most as usize);
+        let variant = match rows {
+            1 => self.one_row,
+            ..=FEW_ROWS => self.few_rows,
+            _ => {
+                let patches = groups.max(1) * self.strips.div_ceil(TILED_STRIPS) * rows.div_ceil(self.tall.rows);
+                self.tiled(rows, 2 * patches / context.multiprocessors)
+            }
+        };
+        let units = args.parts.map(|part| (part.matrix.strips as usize).div_ceil(variant.strips));
+        let (total, row_patches) = (args.assign_units(units), rows.div_ceil(variant.rows));
+        let most_units = units.into_iter().max().unwrap_or(0);
+        variant
+            .kernel
+            .launch(if groups > 0 { [groups * row_patches, most_units] } else { [total * row_patches, 1] }, args)
+    }
+}
+
+impl Matmul {
+    /// Tall patches need rows, and enough of them for half of the device.
+    fn tiled(&self, rows: usize, halves_filled: usize) -> Variant {
+        if rows > 2 * self.short.rows && halves_filled > 0 { self.tall } else { self.short }
     }
 }
