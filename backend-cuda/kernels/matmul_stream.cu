@@ -17,7 +17,7 @@
 #endif
 
 constexpr bool PREPARES = HELD > 0;
-constexpr int OPERAND_TILE_BYTES = TILE_COLUMNS * sizeof(f16);
+constexpr int OPERAND_TILE_BYTES = TILE_COLUMNS * sizeof(f16), COPYING_REGISTERS = GROUPED ? 40 : 32;
 
 using WeightFillers = Fillers<WARPS, PREPARES ? 4 : 3>;
 using OperandFillers = Fillers<WARPS + 3, 1>;
@@ -363,10 +363,10 @@ KERNEL(StreamArgs, (WARPS + 4) * 32, TIER >= 90 ? 2 : 1) {
   fence_for_async_units();
   __syncthreads();
   if (warp < WARPS) {
-    take_registers<WARPS, 2>();
+    take_registers<WARPS, 2, COPYING_REGISTERS>();
     multiply(block, shares, warp);
   } else {
-    give_registers();
+    give_registers<COPYING_REGISTERS>();
     if (WeightFillers::includes(warp)) shares.find(warp);
     WeightFillers::run(warp, [&] { stream_weights(block, shares); });
     if (warp != WARPS + 3) return;
