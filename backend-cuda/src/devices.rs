@@ -6,22 +6,10 @@ use castiron_graph::{Error, Result};
 use cudarc::driver::sys::{self, CUdevice_attribute::*};
 
 use crate::{
+    Device,
     driver::{call, get},
     target::{OLDEST, architecture_name},
 };
-
-/// An NVIDIA GPU.
-#[derive(Clone, Debug)]
-pub struct Device {
-    /// Such as `NVIDIA H100 80GB HBM3`.
-    pub name: String,
-    /// Such as `sm_90a`.
-    pub architecture: String,
-    /// Bytes installed.
-    pub memory: u64,
-    /// Why it cannot be used, and what to do.
-    pub problem: Option<String>,
-}
 
 /// The newest CUDA version that the driver supports, as `(major, minor)`. `None` if there is no driver.
 pub fn driver_version() -> Option<(u32, u32)> {
@@ -60,6 +48,7 @@ fn describe(index: i32) -> Result<Device> {
         name: CStr::from_bytes_until_nul(&name).unwrap_or_default().to_string_lossy().into(),
         architecture: architecture_name(architecture),
         memory: get!(cuDeviceTotalMem_v2(device))? as u64,
+        multiprocessors: attribute(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)? as usize,
         problem: (architecture < OLDEST).then(|| format!("it is older than sm_{OLDEST} (Turing); use the CPU")),
     })
 }

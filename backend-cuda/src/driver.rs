@@ -67,14 +67,14 @@ pub(crate) struct CudaDriver {
 }
 
 impl CudaDriver {
-    pub(crate) fn open(index: usize, name: String, starts_early: bool) -> Result<Self> {
+    pub(crate) fn open(index: usize, info: crate::Device, starts_early: bool) -> Result<Self> {
         use sys::CUdevice_attribute::*;
         let device = get!(cuDeviceGet(index as i32))?;
         let raw: sys::CUcontext = get!(cuDevicePrimaryCtxRetain(device))?;
         Ok(Self {
             context: Arc::new(Context { device, raw: raw as usize }),
-            name,
-            multiprocessors: get!(cuDeviceGetAttribute(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT, device))? as usize,
+            name: info.name,
+            multiprocessors: info.multiprocessors,
             most_shared_bytes: get!(cuDeviceGetAttribute(
                 CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN,
                 device

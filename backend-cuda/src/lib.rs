@@ -13,9 +13,10 @@ mod tiled;
 
 use std::{path::PathBuf, sync::Arc};
 
-use castiron_gpu::{GpuBackend, KernelCache, KernelSet, Program, Sources};
-use castiron_graph::{CacheType, Error, Graph, Result};
-pub use devices::{Device, devices, driver_version};
+pub use castiron_gpu::DeviceInfo as Device;
+use castiron_gpu::{GpuBackend, KernelCache, Sources};
+use castiron_graph::{CacheType, Graph, Result};
+pub use devices::{devices, driver_version};
 use include_dir::{Dir, include_dir};
 
 use crate::{driver::CudaDriver, nvrtc::NvrtcCompiler, target::Target};
@@ -26,7 +27,7 @@ static KERNEL_FILES: Dir = include_dir!("$CARGO_MANIFEST_DIR/kernels");
 #[derive(Clone, Debug, Default)]
 pub struct Options {
     /// NVRTC libraries, best first. The first that loads and suits the driver is used, and only for kernels that are
-    /// not in the cache. If none does, compiling a plan fails with [`Error::Device`], which says so.
+    /// not in the cache. If none does, compiling a plan fails with an error, which says so.
     pub nvrtc: Vec<PathBuf>,
     /// The folder of compiled kernels. It may be read-only.
     pub cache: Option<PathBuf>,
@@ -42,28 +43,16 @@ pub fn find_nvrtc(options: &Options) -> Result<(PathBuf, (u32, u32))> {
 
 /// Opens the GPU at `index` of [`devices`].
 pub fn open(index: usize, options: &Options) -> Result<GpuBackend> {
-    let device =
-        devices()?.into_iter().nth(index).ok_or_else(|| Error::Device(format!("there is no GPU cuda:{index}")))?;
-    if let Some(problem) = device.problem {
-        return Err(Error::Device(format!("{}: {problem}", device.name)));
-    }
+    let device = Device::usable(devices()?, "cuda", index)?;
     let target = Target::new(&device.architecture, options.tier.as_deref())?;
-    let driver = Arc::new(CudaDriver::open(index, device.name, target.starts_early())?);
+    let driver = Arc::new(CudaDriver::open(index, device, target.starts_early())?);
     Ok(GpuBackend { driver, cache: kernel_cache(target, options, driver_version()), kernels: Box::new(target) })
 }
 
 /// Compiles the graphs' kernels for an architecture into `options.cache`, with no GPU. Gives their number.
 pub fn compile(target: &str, graphs: &[(Graph, CacheType)], options: &Options) -> Result<usize> {
     let target = Target::new(target, options.tier.as_deref())?;
-    let mut set = KernelSet::default();
-    for (graph, cache_type) in graphs {
-        for kernel in Program::kernels_of(graph, *cache_type, &target)? {
-            set.add(kernel);
-        }
-    }
-    set.add(castiron_gpu::Kernels::matrix_rate(&target).kernel);
-    kernel_cache(target, options, None).store(set.kernels())?;
-    Ok(set.kernels().len())
+    kernel_cache(target, options, None).store_for(graphs, &target)
 }
 
 fn kernel_cache(target: Target, options: &Options, driver: Option<(u32, u32)>) -> KernelCache {

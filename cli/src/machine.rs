@@ -5,6 +5,7 @@ use std::path::PathBuf;
 use castiron::{
     Options,
     cuda::{self, Nvrtc},
+    hip,
 };
 
 use crate::{
@@ -26,6 +27,15 @@ pub fn devices() -> Result {
         None => terminal::line("\nNo NVIDIA driver"),
     }
     Nvrtc::find().into_iter().for_each(describe);
+    match hip::Runtime::find() {
+        Ok(hip::Runtime { path, version: (major, minor) }) => {
+            terminal::line(format_args!("HIP runtime {major}.{minor} at {}", path.display()));
+        }
+        Err(_) => terminal::line("No HIP runtime"),
+    }
+    if let Ok(path) = hip::find_hiprtc(None) {
+        terminal::line(format_args!("hipRTC at {}", path.display()));
+    }
     Ok(())
 }
 
@@ -33,9 +43,12 @@ pub fn devices() -> Result {
 pub struct CompileArgs {
     /// A model, named as for `run` [default: the cases of `check`]
     model: Option<PathBuf>,
-    /// GPU architectures: sm_75, sm_80, sm_89, sm_90a, sm_120 and so on
+    /// GPU architectures: sm_75, sm_80, sm_89, sm_90a, sm_120, gfx942, gfx1100 and so on
     #[arg(long, required = true, value_name = "TARGET,..", value_delimiter = ',')]
     target: Vec<String>,
+    /// Only the cases of `check` with one of these in their names
+    #[arg(long, value_name = "SUBSTRING,..", value_delimiter = ',', conflicts_with = "model")]
+    filter: Vec<String>,
     /// A folder to ship, and to name in CASTIRON_KERNEL_CACHE there [default: the kernel cache]
     #[arg(long, value_name = "DIR")]
     out: Option<PathBuf>,
@@ -51,10 +64,11 @@ pub fn compile(args: CompileArgs) -> Result {
     let options = Options { kernel_cache, gpu_tier: args.gpu_tier, quantize, ..Options::default() };
     let graphs = match args.model {
         Some(model) => vec![(castiron::load_graph(model, &options, loading::progress())?, cache_type)],
-        None => castiron_bench::check::graphs()?,
+        None => castiron_bench::check::graphs(&args.filter)?,
     };
     for target in args.target {
-        let count = cuda::compile(&target, &graphs, &options)?;
+        let compile = if target.starts_with("gfx") { hip::compile } else { cuda::compile };
+        let count = compile(&target, &graphs, &options)?;
         let folder = options.kernel_cache.clone().unwrap_or_default();
         terminal::line(format_args!("{count} kernels for {target} are in {}", folder.display()));
     }

@@ -9,7 +9,10 @@ pub use castiron_cuda::driver_version;
 use castiron_graph::Graph;
 
 pub use crate::environment::kernel_cache;
-use crate::{CacheType, DeviceChoice, Error, Listing, Options, Result, environment};
+use crate::{
+    CacheType, DeviceChoice, Error, Options, Result, environment,
+    gpus::{self, Gpus},
+};
 
 /// An NVRTC library that loads and suits the driver.
 #[derive(Clone, Debug)]
@@ -62,48 +65,20 @@ impl Nvrtc {
 /// Compiles the graphs' kernels for an architecture such as `sm_90a` into the kernel cache, with no GPU. Gives their
 /// number. Where that cache is shipped, a driver is all that those graphs need.
 pub fn compile(target: &str, graphs: &[(Graph, CacheType)], options: &Options) -> Result<usize> {
-    let options = backend_options(options);
-    if options.cache.is_none() {
-        return Err(Error::Option("there is no home folder for the kernels; set CASTIRON_KERNEL_CACHE".into()));
-    }
-    Ok(castiron_cuda::compile(target, graphs, &options)?)
+    gpus::require_cache(options)?;
+    Ok(castiron_cuda::compile(target, graphs, &backend_options(options))?)
 }
 
 pub(crate) fn backend_options(options: &Options) -> castiron_cuda::Options {
     castiron_cuda::Options {
         nvrtc: environment::nvrtc_libraries(),
-        cache: options.kernel_cache.clone().or_else(kernel_cache),
+        cache: gpus::cache_folder(options),
         tier: options.gpu_tier.clone(),
     }
 }
 
-/// The index of the GPU asked for, or of the first that can be used; otherwise what stands in the way.
-pub(crate) fn usable_gpu(wanted: Option<usize>) -> Result<usize, String> {
-    if driver_version().is_none() {
-        return Err("there is no NVIDIA driver; install one, or use the CPU".into());
-    }
-    let gpus = castiron_cuda::devices().map_err(|error| error.to_string())?;
-    let index = wanted.or_else(|| gpus.iter().position(|gpu| gpu.problem.is_none())).unwrap_or(0);
-    let gpu = gpus.get(index).ok_or_else(|| match gpus.len() {
-        0 => "the NVIDIA driver sees no GPU".to_owned(),
-        count => format!("the last NVIDIA GPU is cuda:{}", count - 1),
-    })?;
-    gpu.problem.as_ref().map_or(Ok(index), |problem| Err(format!("{}: {problem}", gpu.name)))
-}
-
-pub(crate) fn listings() -> Vec<Listing> {
-    let gpus = match castiron_cuda::devices() {
-        Ok(gpus) => gpus,
-        Err(error) => {
-            let (name, problem) = ("NVIDIA driver".into(), Some(error.to_string()));
-            return vec![Listing { id: DeviceChoice::Cuda(0), name, memory: None, problem }];
-        }
-    };
-    let listing = |(index, gpu): (usize, castiron_cuda::Device)| Listing {
-        id: DeviceChoice::Cuda(index),
-        name: format!("{}, {}", gpu.name, gpu.architecture),
-        memory: Some(gpu.memory),
-        problem: gpu.problem.or_else(|| Nvrtc::find().err().map(|error| error.to_string())),
-    };
-    gpus.into_iter().enumerate().map(listing).collect()
+/// Nothing if there is no driver.
+pub(crate) fn gpus() -> Option<Gpus> {
+    driver_version()?;
+    Some(Gpus { driver: "NVIDIA driver", id: DeviceChoice::Cuda, found: castiron_cuda::devices() })
 }

@@ -5,13 +5,13 @@ use std::{fmt, str::FromStr, sync::Arc};
 use castiron_cpu::CpuBackend;
 use castiron_graph::Backend;
 
-use crate::{Error, Options, Result, cuda};
+use crate::{Error, Options, Result, cuda, hip};
 
 /// A device's name: `auto`, `cpu`, `cuda[:N]` or `hip[:N]`.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum DeviceChoice {
-    /// The first usable GPU, or else the CPU.
+    /// The first usable NVIDIA GPU, or else the largest usable AMD GPU, or else the CPU.
     #[default]
     Auto,
     /// The host's processor.
@@ -63,14 +63,16 @@ impl Device {
         match options.device {
             DeviceChoice::Cpu => Self::cpu(options, None),
             DeviceChoice::Cuda(index) => {
-                cuda::usable_gpu(Some(index)).map_err(unusable).and_then(|index| Self::cuda(index, options))
+                let gpus = cuda::gpus().ok_or("there is no NVIDIA driver; install one, or use the CPU".into());
+                gpus.and_then(|gpus| gpus.check(index)).map_err(unusable)?;
+                Self::cuda(index, options)
             }
-            DeviceChoice::Hip(_) => Err(unusable("the HIP backend is not built yet; use the CPU".into())),
-            DeviceChoice::Auto => match cuda::usable_gpu(None) {
-                Ok(index) => Self::cuda(index, options),
-                Err(_) if cuda::driver_version().is_none() => Self::cpu(options, None),
-                Err(problem) => Self::cpu(options, Some(format!("running on the CPU: {problem}"))),
-            },
+            DeviceChoice::Hip(index) => {
+                let gpus = hip::gpus().ok_or_else(hip::no_runtime);
+                gpus.and_then(|gpus| gpus.check(index)).map_err(unusable)?;
+                Self::hip(index, options)
+            }
+            DeviceChoice::Auto => Self::best(options),
         }
     }
 
@@ -84,9 +86,21 @@ impl Device {
         &*self.backend
     }
 
-    /// Why `Auto` passed over an NVIDIA driver for the CPU. Show it to the user.
+    /// Why `Auto` passed over a GPU for the CPU. Show it to the user.
     pub fn notice(&self) -> Option<&str> {
         self.notice.as_deref()
+    }
+
+    fn best(options: &Options) -> Result<Self> {
+        let nvidia = match cuda::gpus().map(|gpus| gpus.first_usable()).transpose() {
+            Ok(Some(index)) => return Self::cuda(index, options),
+            other => other.err(),
+        };
+        let amd = match hip::best_gpu() {
+            Ok(Some(index)) => return Self::hip(index, options),
+            other => other.err(),
+        };
+        Self::cpu(options, nvidia.or(amd).map(|problem| format!("running on the CPU: {problem}")))
     }
 
     fn cpu(options: &Options, notice: Option<String>) -> Result<Self> {
@@ -100,6 +114,11 @@ impl Device {
     fn cuda(index: usize, options: &Options) -> Result<Self> {
         let backend = Arc::new(castiron_cuda::open(index, &cuda::backend_options(options))?);
         Ok(Self { id: DeviceChoice::Cuda(index), backend, notice: None })
+    }
+
+    fn hip(index: usize, options: &Options) -> Result<Self> {
+        let backend = Arc::new(castiron_hip::open(index, &hip::backend_options(options))?);
+        Ok(Self { id: DeviceChoice::Hip(index), backend, notice: None })
     }
 }
 
@@ -133,7 +152,9 @@ pub struct Listing {
 pub fn devices() -> Result<Vec<Listing>> {
     let cpu = Device::cpu(&Options::default(), None)?;
     let (name, memory) = (cpu.backend.name(), cpu.backend.memory().ok().map(|memory| memory.total));
-    Ok(cuda::listings().into_iter().chain([Listing { id: cpu.id, name, memory, problem: None }]).collect())
+    let nvidia = cuda::gpus().map(|gpus| gpus.listings(|_| cuda::Nvrtc::find().err()));
+    let amd = hip::gpus().map(|gpus| gpus.listings(hip::compiler_problem));
+    Ok(nvidia.into_iter().chain(amd).flatten().chain([Listing { id: cpu.id, name, memory, problem: None }]).collect())
 }
 
 #[cfg(test)]

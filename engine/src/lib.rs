@@ -17,6 +17,8 @@ pub mod cuda;
 mod device;
 mod environment;
 mod error;
+mod gpus;
+pub mod hip;
 #[cfg(feature = "hub")]
 mod hub;
 mod model;

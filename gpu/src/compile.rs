@@ -8,11 +8,11 @@ use std::{
     sync::{Arc, Mutex, OnceLock, PoisonError},
 };
 
-use castiron_graph::{Error, Result};
+use castiron_graph::{CacheType, Error, Graph, Result};
 use rayon::prelude::*;
 use xxhash_rust::xxh3::{Xxh3, xxh3_64};
 
-use crate::{Driver, Function, Handle, Kernel, Sources};
+use crate::{Driver, Function, Handle, Kernel, KernelSet, Kernels, Program, Sources};
 
 /// Turns kernel text into what a [`Driver`] loads.
 pub trait Compiler: Send + Sync {
@@ -45,6 +45,18 @@ impl KernelCache {
             common_hash.update(&[0]);
         }
         Self { compiler, sources, folder, common_hash, loaded: Mutex::default() }
+    }
+
+    /// Makes sure that the folder holds all that the graphs and the ceilings need. Gives the number of kernels.
+    pub fn store_for(&self, graphs: &[(Graph, CacheType)], kernels: &dyn Kernels) -> Result<usize> {
+        let mut set = KernelSet::default();
+        for (graph, cache_type) in graphs {
+            for kernel in Program::kernels_of(graph, *cache_type, kernels)? {
+                set.add(kernel);
+            }
+        }
+        set.add(kernels.matrix_rate().kernel);
+        self.store(set.kernels()).map(|()| set.kernels().len())
     }
 
     /// Makes sure that the folder holds the kernels.

@@ -2,9 +2,35 @@
 
 use std::{any::Any, marker::PhantomData, time::Duration};
 
-use castiron_graph::{Memory, Result};
+use castiron_graph::{Error, Memory, Result};
 
 use crate::{KernelId, args::Address};
+
+/// A GPU that a driver sees.
+#[derive(Clone, Debug)]
+pub struct DeviceInfo {
+    /// Such as `NVIDIA H100 80GB HBM3`.
+    pub name: String,
+    /// Such as `sm_90a` or `gfx1100`.
+    pub architecture: String,
+    /// Bytes installed.
+    pub memory: u64,
+    /// Its SMs or compute units.
+    pub multiprocessors: usize,
+    /// Why it cannot be used, and what to do.
+    pub problem: Option<String>,
+}
+
+impl DeviceInfo {
+    /// The one at `index` among a `kind` such as `cuda`, if it can be used.
+    pub fn usable(all: Vec<Self>, kind: &str, index: usize) -> Result<Self> {
+        match all.into_iter().nth(index) {
+            None => Err(Error::Device(format!("there is no GPU {kind}:{index}"))),
+            Some(Self { name, problem: Some(problem), .. }) => Err(Error::Device(format!("{name}: {problem}"))),
+            Some(device) => Ok(device),
+        }
+    }
+}
 
 /// Something that a driver owns, released when this is dropped.
 pub struct Handle<Kind> {

@@ -1,0 +1,5 @@
+//! Rebuilds the crate when a kernel, which it embeds, changes.
+
+fn main() {
+    println!("cargo::rerun-if-changed=kernels");
+}
