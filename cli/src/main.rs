@@ -5,8 +5,10 @@ mod check;
 mod loading;
 mod machine;
 mod perplexity;
+mod prompt;
 mod run;
 mod terminal;
+mod tokenize;
 
 use std::process::ExitCode;
 
@@ -20,6 +22,8 @@ type Result<T = ()> = std::result::Result<T, Box<dyn std::error::Error>>;
 enum Command {
     /// Generate text from a prompt
     Run(run::Args),
+    /// Print the token ids of a text or a conversation
+    Tokenize(tokenize::Args),
     /// Time a model, or one op alone
     Bench(Box<bench::Args>),
     /// Measure a model's perplexity on a text, by llama.cpp's method
@@ -37,6 +41,7 @@ enum Command {
 fn main() -> ExitCode {
     let result = match Command::try_parse() {
         Ok(Command::Run(args)) => run::main(args),
+        Ok(Command::Tokenize(args)) => tokenize::main(args),
         Ok(Command::Bench(args)) => bench::main(*args),
         Ok(Command::Perplexity(args)) => perplexity::main(args),
         Ok(Command::Devices) => machine::devices(),
@@ -53,7 +58,7 @@ fn main() -> ExitCode {
     match result {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => {
-            terminal::note(format_args!("error: {error}"));
+            terminal::note(format_args!("error: {}", terminal::printable(error)));
             ExitCode::FAILURE
         }
     }

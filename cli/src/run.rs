@@ -1,20 +1,22 @@
 //! `castiron run`
 
 use std::{
-    fs,
-    io::{self, IsTerminal, Read},
     path::PathBuf,
     time::{Duration, Instant},
 };
 
-use castiron::{Error, Finish, Message, Model, Options, Reply, Settings};
+use castiron::{Error, Finish, Model, Options, Reply, Settings};
 use serde_json::json;
 
 use crate::{
     Result,
     loading::{self, LoadArgs, MODEL_HELP},
+    prompt::{CHAT, Chat, ChatArgs, NO_TEMPLATE},
     terminal,
 };
+
+const NO_PROMPT: &str =
+    "there is no prompt; give it after the model, with --prompt-file or --messages, or on standard input";
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -26,7 +28,7 @@ pub struct Args {
     #[arg(long, value_name = "FILE", conflicts_with = "prompt")]
     prompt_file: Option<PathBuf>,
     /// Continue the text as it is, without the model's chat template
-    #[arg(long)]
+    #[arg(long, conflicts_with = CHAT)]
     raw: bool,
     /// The most tokens to generate [default: until the model stops]
     #[arg(short = 'n', long, value_name = "N", allow_negative_numbers = true)]
@@ -44,19 +46,23 @@ pub struct Args {
     #[arg(long)]
     json: bool,
     #[command(flatten)]
+    chat: ChatArgs,
+    #[command(flatten)]
     load: LoadArgs,
 }
 
 pub fn main(args: Args) -> Result {
-    let prompt = read_prompt(&args)?;
+    let prompt = args.chat.text(args.prompt.as_deref(), args.prompt_file.as_deref())?;
+    let chat = args.chat.read(prompt.as_deref())?.ok_or(NO_PROMPT)?;
     let start = Instant::now();
     let model = loading::load(&args.model, &Options { batch: args.batch_size, ..args.load.options() })?;
     let load_time = start.elapsed();
 
     let settings =
         Settings { max_tokens: args.max_tokens, temperature: args.temp, seed: args.seed, ..Settings::default() };
-    let mut reply = match (!args.raw).then(|| model.chat(&[Message::user(&prompt)], &settings)) {
-        None | Some(Err(Error::NoChatTemplate)) => model.complete(&prompt, &settings)?,
+    let mut reply = match (!args.raw).then(|| answer(&model, &chat, &settings)) {
+        Some(Err(Error::NoChatTemplate)) if args.chat.is_asked_for() => return Err(NO_TEMPLATE.into()),
+        None | Some(Err(Error::NoChatTemplate)) => model.complete(&prompt.unwrap_or_default(), &settings)?,
         Some(reply) => reply?,
     };
     if args.json {
@@ -80,18 +86,12 @@ pub fn main(args: Args) -> Result {
     Ok(())
 }
 
-fn read_prompt(args: &Args) -> Result<String> {
-    const NONE: &str = "there is no prompt; give it after the model, with --prompt-file, or on standard input";
-    let prompt = match (&args.prompt, &args.prompt_file) {
-        (Some(prompt), _) => return Ok(prompt.clone()),
-        (None, Some(path)) => return terminal::text(path.display(), fs::read(path)),
-        (None, None) if io::stdin().is_terminal() => String::new(),
-        (None, None) => {
-            let mut bytes = Vec::new();
-            terminal::text("standard input", io::stdin().read_to_end(&mut bytes).map(|_| bytes))?
-        }
-    };
-    if prompt.is_empty() { Err(NONE.into()) } else { Ok(prompt) }
+fn answer(model: &Model, chat: &Chat, settings: &Settings) -> castiron::Result<Reply> {
+    let Chat { messages, options, .. } = chat;
+    match chat.template(model.tokenizer())? {
+        Some(template) => model.reply(template.encode(model.tokenizer(), messages, options)?, settings),
+        None => model.chat_with(messages, options, settings),
+    }
 }
 
 /// The last line is ended even if the reply fails, so that what follows on a terminal starts a line of its own.

@@ -2,7 +2,7 @@
 
 use std::{
     fmt::Display,
-    io::{self, Write},
+    io::{self, IsTerminal, Write},
     process,
 };
 
@@ -18,6 +18,23 @@ pub fn text(name: impl Display, bytes: io::Result<Vec<u8>>) -> Result<String> {
         (text, _, false) => Ok(text.into_owned()),
         _ => Err(format!("{name}: not UTF-8 text; save it as UTF-8").into()),
     }
+}
+
+pub fn input_is_typed() -> bool {
+    io::stdin().is_terminal()
+}
+
+/// Text from a file, with all that a terminal would act on, or that reorders a line, spelled as an escape.
+pub fn printable(text: impl Display) -> String {
+    let acts =
+        |letter: char| letter.is_control() || matches!(letter, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
+    let spell = |letter: char| if acts(letter) { letter.escape_default().to_string() } else { letter.to_string() };
+    text.to_string().chars().map(spell).collect()
+}
+
+/// Prints exactly these bytes, except to a terminal, which gets [`printable`] lines.
+pub fn verbatim(text: &str) {
+    if io::stdout().is_terminal() { text.split('\n').map(printable).for_each(line) } else { print(text) }
 }
 
 /// Writes at once. Ends the program if that fails, and quietly if the reader has left.

@@ -7,9 +7,9 @@ use std::{
     sync::Mutex,
 };
 
-use castiron_model::ModelFile;
+use castiron_model::{ModelFile, Vocabulary};
 use hf_hub::{
-    HFClient, HFError,
+    HFClient, HFError, HFRepositorySync, RepoTypeModel,
     progress::{DownloadEvent, ProgressEvent, ProgressHandler},
 };
 
@@ -21,31 +21,133 @@ use crate::{
 /// What is taken from a repository of GGUF files when no type is named.
 const DEFAULT_QUANT: &str = "Q4_K_M";
 
+const TOKENIZER: &str = "tokenizer.json";
+const WEIGHTS: &str = "model.safetensors";
+const INDEX: &str = "model.safetensors.index.json";
+
+/// How much of a GGUF file is fetched for its metadata, at first and at most. Gemma 4's takes 15 MiB.
+const FIRST_HEAD_BYTES: u64 = 16 << 20;
+const MOST_HEAD_BYTES: u64 = 256 << 20;
+
 /// Opens a model, and asks the hub only if the cache does not hold all of it.
 pub(crate) fn open(id: &HubId, report: Report) -> Result<ModelFile> {
-    let refuse = |problem| Error::Hub { model: id.to_string(), problem };
-    let explain = |error| refuse(explain(error));
-    let repository = HFClient::builder().retry_max_attempts(2).build_sync().map_err(explain)?.model(id.owner, id.name);
-
-    if let Ok(snapshot) = repository.snapshot_download().local_files_only(true).send()
-        && let Ok(selection) = select(&files_in(&snapshot, ""), id.quant)
-        && let Ok(file) = ModelFile::open(selection.path_in(&snapshot))
-    {
+    let repository = Repository::new(id, report)?;
+    if let Some(file) = repository.cached(has_safetensors).and_then(|path| ModelFile::open(path).ok()) {
         return Ok(file);
     }
-    if environment::hub_is_offline() {
-        return Err(refuse("no such path, it is not in the Hugging Face cache, and HF_HUB_OFFLINE is set".into()));
+    let path = match repository.select(has_safetensors)? {
+        Selection::Folder(files) => {
+            let snapshot = repository.fetch_settings(&files)?;
+            repository.fetch(weights(&files, &fs::read_to_string(snapshot.join(INDEX)).unwrap_or_default()))?
+        }
+        Selection::Gguf(shards) => repository.fetch(shards.clone())?.join(&shards[0]),
+    };
+    Ok(ModelFile::open(path)?)
+}
+
+/// Opens a model's vocabulary from the cache, or else fetches that alone.
+pub(crate) fn open_vocabulary(id: &HubId, report: Report) -> Result<Vocabulary> {
+    let repository = Repository::new(id, report)?;
+    if let Some(vocabulary) = repository.cached(has_vocabulary_as_folder).and_then(|path| Vocabulary::open(path).ok()) {
+        return Ok(vocabulary);
     }
-    let siblings = repository.info().send().map_err(explain)?.siblings.unwrap_or_default();
-    let files: Vec<_> = siblings.into_iter().map(|sibling| sibling.rfilename).collect();
-    let selection =
-        select(&files, id.quant).or_else(|problem| match Vec::from_iter(gguf_models(&files).into_values()) {
-            mut models if models.len() == 1 && id.quant.is_none() => Ok(Selection::Gguf(models.remove(0))),
-            _ => Err(refuse(problem)),
-        })?;
-    let download = repository.snapshot_download().allow_patterns(selection.files().to_vec());
-    let snapshot = download.progress(Tally { report, bytes: Mutex::default() }).send().map_err(explain)?;
-    Ok(ModelFile::open(selection.path_in(&snapshot))?)
+    match repository.select(has_vocabulary_as_folder)? {
+        Selection::Folder(files) => Ok(Vocabulary::open(repository.fetch_settings(&files)?)?),
+        Selection::Gguf(shards) => repository.fetch_head(&shards[0]),
+    }
+}
+
+/// Whether a repository with these files is to be read as a folder.
+type IsFolder = fn(&[String]) -> bool;
+
+struct Repository<'a> {
+    id: &'a HubId<'a>,
+    client: HFRepositorySync<RepoTypeModel>,
+    report: Report,
+}
+
+impl<'a> Repository<'a> {
+    fn new(id: &'a HubId, report: Report) -> Result<Self> {
+        let client =
+            HFClient::builder().retry_max_attempts(2).build_sync().map_err(|error| id.refusal(explain(error)))?;
+        Ok(Self { id, client: client.model(id.owner, id.name), report })
+    }
+
+    /// Where the model is in the cache, though some of its weights may be missing.
+    fn cached(&self, is_folder: IsFolder) -> Option<PathBuf> {
+        let snapshot = self.client.snapshot_download().local_files_only(true).send().ok()?;
+        let files = files_in(&snapshot, "");
+        match select(&files, self.id.quant, is_folder).ok()? {
+            Selection::Folder(_) => has_tokenizer(&files).then_some(snapshot),
+            Selection::Gguf(shards) => Some(snapshot.join(&shards[0])),
+        }
+    }
+
+    fn select(&self, is_folder: IsFolder) -> Result<Selection> {
+        if environment::hub_is_offline() {
+            return Err(self
+                .id
+                .refusal("no such path, it is not in the Hugging Face cache, and HF_HUB_OFFLINE is set"));
+        }
+        let siblings = self.client.info().send().map_err(|error| self.failure(error))?.siblings.unwrap_or_default();
+        let files: Vec<_> = siblings.into_iter().map(|sibling| sibling.rfilename).collect();
+        select(&files, self.id.quant, is_folder).or_else(|problem| {
+            match Vec::from_iter(gguf_models(&files).into_values()) {
+                mut models if models.len() == 1 && self.id.quant.is_none() => Ok(Selection::Gguf(models.remove(0))),
+                _ => Err(self.id.refusal(problem)),
+            }
+        })
+    }
+
+    /// Gives the snapshot's folder.
+    fn fetch(&self, files: Vec<String>) -> Result<PathBuf> {
+        // The client would take no patterns to mean every file.
+        if files.is_empty() {
+            return Err(self.id.refusal("it lacks a model's configuration, tokenizer.json or weights"));
+        }
+        let tally = Tally { report: self.report.clone(), bytes: Mutex::default() };
+        self.client
+            .snapshot_download()
+            .allow_patterns(files)
+            .progress(tally)
+            .send()
+            .map_err(|error| self.failure(error))
+    }
+
+    /// The tokenizer comes last, so that a cache which has it lacks none of the files that are optional.
+    fn fetch_settings(&self, files: &[String]) -> Result<PathBuf> {
+        let settings = files.iter().filter(|file| !file.ends_with(".safetensors")).cloned();
+        let (tokenizer, others): (Vec<_>, Vec<_>) = settings.partition(|file| file == TOKENIZER);
+        if !others.is_empty() {
+            self.fetch(others)?;
+        }
+        self.fetch(tokenizer)
+    }
+
+    /// Reads the start of a GGUF file. It stays out of the cache, where it would pass for the whole.
+    fn fetch_head(&self, name: &str) -> Result<Vocabulary> {
+        let size =
+            self.client.get_file_metadata().filepath(name).send().map_err(|error| self.failure(error))?.file_size;
+        let mut wanted = FIRST_HEAD_BYTES;
+        loop {
+            let tally = Tally { report: self.report.clone(), bytes: Mutex::default() };
+            let download = self.client.download_file_to_bytes().filename(name).range(0..wanted.min(size));
+            let head = download.progress(tally).send().map_err(|error| self.failure(error))?;
+            let file = tempfile::NamedTempFile::new().and_then(|file| fs::write(&file, head).map(|()| file));
+            let file = file.map_err(|cause| Error::Io { action: format!("keep the start of {name}"), cause })?;
+            match Vocabulary::open(&file) {
+                Err(_) if wanted < size.min(MOST_HEAD_BYTES) => wanted *= 4,
+                Err(castiron_model::Error::Malformed { problem, .. }) => {
+                    return Err(self.id.refusal(format!("{name}: {problem}")));
+                }
+                result => return Ok(result?),
+            }
+        }
+    }
+
+    fn failure(&self, error: HFError) -> Error {
+        self.id.refusal(explain(error))
+    }
 }
 
 fn explain(error: HFError) -> String {
@@ -63,34 +165,44 @@ fn explain(error: HFError) -> String {
 /// The files of a repository that make up one model.
 #[derive(Debug, PartialEq)]
 enum Selection {
+    /// Settings, and all that may be weights.
     Folder(Vec<String>),
     /// Shards, in order.
     Gguf(Vec<String>),
 }
 
-impl Selection {
-    fn files(&self) -> &[String] {
-        let (Self::Folder(files) | Self::Gguf(files)) = self;
-        files
-    }
-
-    fn path_in(&self, snapshot: &Path) -> PathBuf {
-        match self {
-            Self::Folder(_) => snapshot.into(),
-            Self::Gguf(shards) => snapshot.join(&shards[0]),
-        }
-    }
+fn has_safetensors(files: &[String]) -> bool {
+    files.iter().any(|file| file == WEIGHTS || file == INDEX)
 }
 
-/// Safetensors if there are any and no type is named; else the GGUF model with the type as a word of its name.
-fn select(files: &[String], quant: Option<&str>) -> Result<Selection, String> {
-    let is_weights = |file: &str| file.starts_with("model") && file.ends_with(".safetensors") && !file.contains('/');
-    let has_safetensors = files.iter().any(|file| is_weights(file));
-    if has_safetensors && quant.is_none() {
-        let is_setting = |file: &str| (file.ends_with(".json") || file.ends_with(".jinja")) && !file.contains('/');
-        return Ok(Selection::Folder(
-            files.iter().filter(|file| is_weights(file) || is_setting(file)).cloned().collect(),
-        ));
+fn has_tokenizer(files: &[String]) -> bool {
+    files.iter().any(|file| file == TOKENIZER)
+}
+
+fn has_vocabulary_as_folder(files: &[String]) -> bool {
+    has_safetensors(files) || (has_tokenizer(files) && gguf_models(files).is_empty())
+}
+
+/// The files of weights that a folder is read from, given the text of its index. Repositories often hold other copies.
+fn weights(files: &[String], index: &str) -> Vec<String> {
+    if files.iter().any(|file| file == WEIGHTS) {
+        return vec![WEIGHTS.into()];
+    }
+    files
+        .iter()
+        .filter(|file| file.ends_with(".safetensors") && index.contains(&format!("\"{file}\"")))
+        .cloned()
+        .collect()
+}
+
+/// The folder if there is one and no type is named; else the GGUF model with the type as a word of its name.
+fn select(files: &[String], quant: Option<&str>, is_folder: IsFolder) -> Result<Selection, String> {
+    if is_folder(files) && quant.is_none() {
+        let belongs = |file: &&String| {
+            let name = file.strip_prefix("additional_chat_templates/").unwrap_or(file);
+            !name.contains('/') && [".json", ".jinja", ".safetensors"].iter().any(|suffix| name.ends_with(suffix))
+        };
+        return Ok(Selection::Folder(files.iter().filter(belongs).cloned().collect()));
     }
     let (mut models, quant) = (gguf_models(files), quant.unwrap_or(DEFAULT_QUANT));
     let words = |name: &str| format!("-{}-", name.to_ascii_lowercase().replace(['.', '/'], "-"));
@@ -98,7 +210,7 @@ fn select(files: &[String], quant: Option<&str>) -> Result<Selection, String> {
     let matching: Vec<_> = names.iter().copied().filter(|name| words(name).contains(&words(quant))).collect();
     match matching[..] {
         [name] => Ok(Selection::Gguf(models.remove(name).unwrap_or_default())),
-        [] if names.is_empty() && has_safetensors => {
+        [] if names.is_empty() && has_safetensors(files) => {
             Err(format!("it has no GGUF files; leave out `:{quant}`, and quantize it as it loads"))
         }
         [] if names.is_empty() => Err("it has no safetensors or GGUF model".into()),
@@ -169,7 +281,11 @@ mod tests {
     use super::*;
 
     fn chosen(files: &str, quant: Option<&str>) -> Result<String, String> {
-        select(&files.split(' ').map(String::from).collect::<Vec<_>>(), quant).map(|found| found.files().join(" "))
+        let files: Vec<_> = files.split(' ').map(String::from).collect();
+        Ok(match select(&files, quant, has_safetensors)? {
+            Selection::Folder(files) => weights(&files, r#"{"weight_map": {"a": "layers-0.safetensors"}}"#).join(" "),
+            Selection::Gguf(shards) => shards.join(" "),
+        })
     }
 
     #[test]
@@ -198,7 +314,9 @@ mod tests {
     #[test]
     fn a_folder_leaves_out_other_copies_of_its_weights() {
         let files = "config.json consolidated.safetensors model.safetensors onnx/config.json pytorch_model.bin";
-        assert_eq!(chosen(files, None).unwrap(), "config.json model.safetensors");
+        assert_eq!(chosen(files, None).unwrap(), "model.safetensors");
+        let sharded = "consolidated.safetensors layers-0.safetensors model.safetensors.index.json";
+        assert_eq!(chosen(sharded, None).unwrap(), "layers-0.safetensors");
         assert!(chosen(files, Some("Q8_0")).unwrap_err().contains("no GGUF"));
     }
 }

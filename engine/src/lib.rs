@@ -31,7 +31,9 @@ mod source;
 mod worker;
 
 pub use castiron_graph::{self as graph, CacheType, Choice, WeightType};
-pub use castiron_model::{Message, ModelInfo, Tokenizer};
+pub use castiron_model::{
+    ChatOptions, ChatTemplate, Content, Message, ModelInfo, Tokenizer, Tool, ToolCall, Vocabulary,
+};
 pub use device::{Device, DeviceChoice, Listing, devices};
 pub use error::{Error, Result};
 pub use model::Model;
@@ -39,4 +41,4 @@ pub use options::{Options, Settings};
 pub use reply::{Finish, Reply, Timings, Tokens};
 pub use sequence::Sequence;
 pub use sizing::MemoryNeeded;
-pub use source::{Progress, Stage, load_graph};
+pub use source::{Progress, Stage, load_graph, open_vocabulary};

@@ -69,7 +69,12 @@ impl Model {
 
     /// Streams the assistant's next turn. The messages are always text: they never become control tokens.
     pub fn chat(&self, messages: &[Message], settings: &Settings) -> Result<Reply> {
-        self.reply(self.template()?.encode(self.tokenizer(), messages, &ChatOptions::default())?, settings)
+        self.chat_with(messages, &ChatOptions::default(), settings)
+    }
+
+    /// Chats with tools, or with thinking turned on or off.
+    pub fn chat_with(&self, messages: &[Message], options: &ChatOptions, settings: &Settings) -> Result<Reply> {
+        self.reply(self.chat_template()?.encode(self.tokenizer(), messages, options)?, settings)
     }
 
     /// Streams the continuation of a text.
@@ -122,7 +127,8 @@ impl Model {
         &self.0.worker
     }
 
-    fn template(&self) -> Result<&ChatTemplate> {
+    /// The model's own chat template.
+    pub fn chat_template(&self) -> Result<&ChatTemplate> {
         if let Some(template) = self.0.template.get() {
             return Ok(template);
         }
@@ -130,7 +136,8 @@ impl Model {
         Ok(self.0.template.get_or_init(|| template))
     }
 
-    fn reply(&self, prompt: Vec<u32>, settings: &Settings) -> Result<Reply> {
+    /// Streams the text that follows a prompt of token ids, such as those from a [`ChatTemplate`] of your own.
+    pub fn reply(&self, prompt: Vec<u32>, settings: &Settings) -> Result<Reply> {
         Ok(Reply::new(self.generate(&prompt, settings)?, prompt))
     }
 }

@@ -3,9 +3,11 @@
 use std::{fmt, path::Path, sync::Arc};
 
 use castiron_graph::Graph;
-use castiron_model::{LoadOptions, ModelFile};
+use castiron_model::{LoadOptions, ModelFile, Vocabulary};
 
-use crate::{Options, Result};
+#[cfg(feature = "hub")]
+use crate::hub;
+use crate::{Error, Options, Result};
 
 /// How far a stage of loading has come.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -40,17 +42,31 @@ pub fn load_graph(
     graph_of(&open(model.as_ref(), Arc::new(report))?, options)
 }
 
-#[cfg_attr(not(feature = "hub"), allow(unused_variables))]
+/// The vocabulary and chat template of a model named as for [`Model::load`](crate::Model::load). No weights are
+/// needed, and none are fetched.
+pub fn open_vocabulary(
+    model: impl AsRef<Path>,
+    report: impl Fn(Progress) + Send + Sync + 'static,
+) -> Result<Vocabulary> {
+    match HubId::of(model.as_ref()) {
+        Some(id) => hub::open_vocabulary(&id, Arc::new(report)),
+        None => Ok(Vocabulary::open(model)?),
+    }
+}
+
 pub(crate) fn open(model: &Path, report: Report) -> Result<ModelFile> {
-    match model.to_str().filter(|_| !model.exists()).and_then(HubId::parse) {
-        #[cfg(feature = "hub")]
-        Some(id) => crate::hub::open(&id, report),
-        #[cfg(not(feature = "hub"))]
-        Some(id) => Err(crate::Error::Hub {
-            model: id.to_string(),
-            problem: "no such path, and fetching from the hub needs the `hub` feature".into(),
-        }),
+    match HubId::of(model) {
+        Some(id) => hub::open(&id, report),
         None => Ok(ModelFile::open(model)?),
+    }
+}
+
+#[cfg(not(feature = "hub"))]
+mod hub {
+    pub(super) use self::{refuse as open, refuse as open_vocabulary};
+
+    pub(super) fn refuse<T>(id: &super::HubId, _: super::Report) -> crate::Result<T> {
+        Err(id.refusal("no such path, and fetching from the hub needs the `hub` feature"))
     }
 }
 
@@ -67,6 +83,15 @@ pub(crate) struct HubId<'a> {
 }
 
 impl<'a> HubId<'a> {
+    /// A path that exists wins.
+    fn of(model: &'a Path) -> Option<Self> {
+        model.to_str().filter(|_| !model.exists()).and_then(Self::parse)
+    }
+
+    pub fn refusal(&self, problem: impl Into<String>) -> Error {
+        Error::Hub { model: self.to_string(), problem: problem.into() }
+    }
+
     /// `None` for what is more likely a mistyped path, which is never sent to the hub.
     fn parse(text: &'a str) -> Option<Self> {
         let (repository, quant) = text.split_once(':').map_or((text, None), |(left, right)| (left, Some(right)));
