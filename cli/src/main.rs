@@ -2,6 +2,7 @@
 
 mod bench;
 mod check;
+mod inspect;
 mod loading;
 mod machine;
 mod perplexity;
@@ -24,6 +25,8 @@ enum Command {
     Run(run::Args),
     /// Print the token ids of a text or a conversation
     Tokenize(tokenize::Args),
+    /// Show a model's architecture, its types and the memory that it needs, without loading it
+    Inspect(inspect::Args),
     /// Time a model, or one op alone
     Bench(Box<bench::Args>),
     /// Measure a model's perplexity on a text, by llama.cpp's method
@@ -42,6 +45,7 @@ fn main() -> ExitCode {
     let result = match Command::try_parse() {
         Ok(Command::Run(args)) => run::main(args),
         Ok(Command::Tokenize(args)) => tokenize::main(args),
+        Ok(Command::Inspect(args)) => inspect::main(args),
         Ok(Command::Bench(args)) => bench::main(*args),
         Ok(Command::Perplexity(args)) => perplexity::main(args),
         Ok(Command::Devices) => machine::devices(),

@@ -11,6 +11,7 @@ use castiron_model::{ModelFile, Vocabulary};
 use hf_hub::{
     HFClient, HFError, HFRepositorySync, RepoTypeModel,
     progress::{DownloadEvent, ProgressEvent, ProgressHandler},
+    repository::RepoTreeEntry,
 };
 
 use crate::{
@@ -126,8 +127,12 @@ impl<'a> Repository<'a> {
 
     /// Reads the start of a GGUF file. It stays out of the cache, where it would pass for the whole.
     fn fetch_head(&self, name: &str) -> Result<Vocabulary> {
-        let size =
-            self.client.get_file_metadata().filepath(name).send().map_err(|error| self.failure(error))?.file_size;
+        let entries = self.client.list_tree().recursive(true).send().map_err(|error| self.failure(error))?;
+        let size = entries.into_iter().find_map(|entry| match entry {
+            RepoTreeEntry::File { path, size, .. } if path == name => Some(size),
+            _ => None,
+        });
+        let size = size.ok_or_else(|| self.id.refusal(format!("the hub gives no size for {name}")))?;
         let mut wanted = FIRST_HEAD_BYTES;
         loop {
             let tally = Tally { report: self.report.clone(), bytes: Mutex::default() };

@@ -21,6 +21,7 @@ mod gpus;
 pub mod hip;
 #[cfg(feature = "hub")]
 mod hub;
+mod inspect;
 mod model;
 mod options;
 mod reply;
@@ -32,10 +33,12 @@ mod worker;
 
 pub use castiron_graph::{self as graph, CacheType, Choice, WeightType};
 pub use castiron_model::{
-    ChatOptions, ChatTemplate, Content, Message, ModelInfo, Tokenizer, Tool, ToolCall, Vocabulary,
+    ChatOptions, ChatTemplate, Content, Message, ModelInfo, SamplingDefaults, Tokenizer, Tool, ToolCall, TypeShare,
+    Vocabulary,
 };
 pub use device::{Device, DeviceChoice, Listing, devices};
 pub use error::{Error, Result};
+pub use inspect::{Inspection, inspect};
 pub use model::Model;
 pub use options::{Options, Settings};
 pub use reply::{Finish, Reply, Timings, Tokens};

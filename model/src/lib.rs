@@ -27,6 +27,7 @@ mod files;
 mod folder;
 mod gguf;
 mod model_file;
+mod outline;
 mod quantize;
 mod quantized;
 mod sampling;

@@ -107,6 +107,13 @@ impl ModelFile {
         Builder::new(self.architecture, &self.config, self.catalog()?, recipe)?.build()
     }
 
+    /// The graph with zeros in its matrices, for its shapes and sizes. No matrix is read or converted.
+    pub fn outline(&self) -> Result<Graph> {
+        let tensors = crate::outline::hollow(&self.tensors);
+        let catalog = Catalog::new(&self.source, self.architecture, &self.config, &tensors)?;
+        Builder::new(self.architecture, &self.config, catalog, Recipe::new(None)?)?.build()
+    }
+
     /// The model as a GGUF file holds it, without its tokenizer. Fails unless its graph builds.
     #[allow(dead_code)]
     pub(crate) fn export(&self) -> Result<Export> {

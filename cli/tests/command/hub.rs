@@ -32,9 +32,14 @@ impl Hub {
         Self { address, home: tempfile::tempdir().unwrap(), requests }
     }
 
-    fn run(&self, model: &str) -> Command {
-        let mut command = castiron(&format!("run {model} --device cpu --temp 0 -n 16"));
+    fn command(&self, words: &str) -> Command {
+        let mut command = castiron(words);
         command.env_clear().env("HF_ENDPOINT", &self.address).env("HF_HOME", self.home.path());
+        command
+    }
+
+    fn run(&self, model: &str) -> Command {
+        let mut command = self.command(&format!("run {model} --device cpu --temp 0 -n 16"));
         command.arg(expected("chat")["prompt"].as_str().unwrap());
         command
     }
@@ -52,7 +57,8 @@ fn answer(mut stream: &TcpStream, files: &Files, log: &Mutex<Vec<String>>) {
     let head: Vec<_> =
         BufReader::new(stream).lines().map_while(Result::ok).take_while(|line| !line.is_empty()).collect();
     let Some(request) = head.first() else { return };
-    log.lock().unwrap().push(request.clone());
+    let range = head.iter().find_map(|line| line.strip_prefix("range: bytes=0-")).map(|last| last.parse().unwrap());
+    log.lock().unwrap().push(range.map_or(request.clone(), |last| format!("{request} up to {last}")));
     let path = request.split([' ', '?']).nth(1).unwrap();
     let body = if path.starts_with("/api/models/acme/tiny/tree/") {
         let entry =
@@ -62,8 +68,9 @@ fn answer(mut stream: &TcpStream, files: &Files, log: &Mutex<Vec<String>>) {
         let siblings: Value = files.iter().map(|(name, _)| json!({"rfilename": name})).collect();
         Some(json!({"id": "acme/tiny", "sha": COMMIT, "siblings": siblings}).to_string().into_bytes())
     } else {
-        let file = files.iter().find(|(name, _)| path == format!("/acme/tiny/resolve/{COMMIT}/{name}"));
-        file.map(|(_, bytes)| bytes.clone())
+        let wanted = path.replace(COMMIT, "main");
+        let file = files.iter().find(|(name, _)| wanted == format!("/acme/tiny/resolve/main/{name}"));
+        file.map(|(_, bytes)| bytes[..range.map_or(bytes.len(), |last: usize| last + 1)].to_vec())
     };
     let status = if body.is_some() { "200 OK" } else { "404 Not Found" };
     let (body, tag) = (body.unwrap_or_default(), path.rsplit('/').next().unwrap());
@@ -76,6 +83,43 @@ fn answer(mut stream: &TcpStream, files: &Files, log: &Mutex<Vec<String>>) {
 
 fn gguf_files(names: &[&str]) -> Files {
     names.iter().map(|&name| (name.into(), fs::read(fixtures().join(MODEL)).unwrap())).collect()
+}
+
+fn folder_files(folder: &str) -> Files {
+    let entries = fs::read_dir(fixtures().join(folder)).unwrap().map(Result::unwrap);
+    entries.map(|entry| (entry.file_name().into_string().unwrap(), fs::read(entry.path()).unwrap())).collect()
+}
+
+#[test]
+fn tokenize_fetches_no_weights_and_run_then_fetches_every_shard() {
+    let hub = Hub::serve([folder_files("llama-spm/hf"), gguf_files(&["consolidated.safetensors"])].concat());
+    let ids = text::ids(&mut castiron("tokenize llama-spm/hf iron"));
+    assert_eq!(text::ids(&mut hub.command("tokenize acme/tiny iron")), ids);
+    assert!(!hub.take_requests().contains(".safetensors "));
+    assert_eq!(text::ids(hub.command("tokenize acme/tiny iron").env("HF_HUB_OFFLINE", "1")), ids);
+
+    let tokens = |command: &mut Command| {
+        json_lines(command.args("iron --device cpu --temp 0 -n 4".split(' ')))[0]["tokens"].take()
+    };
+    let wanted = tokens(&mut castiron("run llama-spm/hf"));
+    assert_eq!(tokens(&mut hub.command("run acme/tiny")), wanted);
+    assert!(!hub.take_requests().contains("consolidated"));
+
+    let shard = format!("hub/models--acme--tiny/snapshots/{COMMIT}/model-00002-of-00002.safetensors");
+    fs::remove_file(hub.home.path().join(shard)).unwrap();
+    assert_eq!(tokens(&mut hub.command("run acme/tiny")), wanted);
+}
+
+#[test]
+fn tokenize_reads_only_the_start_of_a_gguf_file() {
+    let mut files = gguf_files(&["tiny-Q8_0.gguf"]);
+    files[0].1.resize(20 << 20, 0);
+    let hub = Hub::serve(files);
+    assert_eq!(text::ids(&mut hub.command("tokenize acme/tiny <|im_end|>")), json!([315, 318]));
+    let requests = hub.take_requests();
+    let fetches = Vec::from_iter(requests.lines().filter(|line| line.starts_with("GET /acme/")));
+    assert!(matches!(fetches[..], [only] if only.ends_with(&format!("up to {}", (16 << 20) - 1))), "{requests}");
+    hub.assert_runs("acme/tiny");
 }
 
 #[test]
@@ -92,9 +136,7 @@ fn only_the_named_type_is_fetched_and_only_once() {
 
 #[test]
 fn with_no_type_a_folder_or_a_sole_gguf_file_is_taken() {
-    let folder = fs::read_dir(fixtures().join("llama/hf")).unwrap().map(Result::unwrap);
-    let files = folder.map(|entry| (entry.file_name().into_string().unwrap(), fs::read(entry.path()).unwrap()));
-    Hub::serve(files.collect()).assert_runs("acme/tiny");
+    Hub::serve(folder_files("llama/hf")).assert_runs("acme/tiny");
     Hub::serve(gguf_files(&["tiny-Q8_0.gguf"])).assert_runs("acme/tiny");
 }
 

@@ -5,6 +5,7 @@ mod bad_input;
 mod hub;
 mod measure;
 mod run;
+mod text;
 
 use std::{
     fs,

@@ -2,8 +2,8 @@
 
 use std::fs;
 
-use castiron_model::{ChatOptions, ChatTemplate, Message, ModelFile, Result, Tokenizer};
-use serde_json::json;
+use castiron_model::{ChatOptions, ChatTemplate, Message, ModelFile, Result, Tokenizer, Tool, ToolCall, Vocabulary};
+use serde_json::{Value, json};
 
 use crate::support::{Gguf, edited_folder, every_model, fixture};
 
@@ -83,6 +83,7 @@ fn the_dialect_is_that_of_transformers() {
         ("{{ {'b': [1, {}], 'a': none} | tojson(indent=1) }}", "{\n \"b\": [\n  1,\n  {}\n ],\n \"a\": null\n}"),
         ("{{ {'b': 1.5, 'a': true} | tojson(separators=(',', ':'), sort_keys=true) }}", r#"{"a":true,"b":1.5}"#),
         ("{{ 'é🔥' | tojson(ensure_ascii=true) }}", r#""\u00e9\ud83d\udd25""#),
+        ("{{ 0.00001 }} {{ [1e16, 2.0, 'a'] }} {{ 1e-7 | tojson }}", "1e-05 [1e+16, 2.0, 'a'] 1e-07"),
         ("{{ strftime_now('%d %b %Y') | length }}", "11"),
     ] {
         assert_eq!(render(source).unwrap(), wanted, "{source}");
@@ -100,4 +101,77 @@ fn a_failing_template_is_an_error_with_its_cause() {
         let message = render(source).unwrap_err().to_string();
         assert!(message.starts_with("chat template: ") && message.contains(cause), "{message}");
     }
+}
+
+fn render_json(source: &str, messages: Value) -> Result<String> {
+    let messages: Vec<Message> = serde_json::from_value(messages).unwrap();
+    ChatTemplate::new(source, [])?.render(&messages, &ChatOptions::default())
+}
+
+#[test]
+fn tools_calls_results_and_variables_stay_text() {
+    let tokenizer = Tokenizer::open(fixture("llama/hf")).unwrap();
+    let source = "{{ tools | tojson(ensure_ascii=true) }}{{ messages | tojson }}{{ messages }}{{ other }}<|im_end|>";
+    let (template, end) = (ChatTemplate::new(source, []).unwrap(), "<|im_end|>");
+    let call = ToolCall::new(end, end, json!({end: [end]}));
+    let messages = [Message::assistant(end).with_reasoning(end).with_tool_calls([&call]), Message::tool(&call, end)];
+    let options = ChatOptions {
+        tools: vec![Tool::new(end, end, json!({end: end}))],
+        variables: [("other".into(), end.into())].into_iter().collect(),
+        ..ChatOptions::default()
+    };
+    let ids = template.encode(&tokenizer, &messages, &options).unwrap();
+    assert_eq!(ids.iter().filter(|id| tokenizer.end_tokens().contains(id)).count(), 1);
+    assert_eq!(tokenizer.decode(&ids) + end, template.render(&messages, &options).unwrap());
+}
+
+#[test]
+fn parts_are_joined_unless_the_template_takes_them() {
+    let messages = json!([{"role": "user", "content": [{"type": "text", "text": "a"}, {"type": "text", "text": "b"}]}]);
+    for (source, wanted) in [
+        ("{% for part in messages[0].content %}<{{ part.text }}>{% endfor %}", "<a><b>"),
+        ("{{ messages[0].content }}", "a\nb"),
+        ("{{ '>' + messages[0].content }}", ">a\nb"),
+        (">{% if messages[0].content is string %}{{ messages[0].content }}{% endif %}", ">a\nb"),
+    ] {
+        assert_eq!(render_json(source, messages.clone()).unwrap(), wanted, "{source}");
+    }
+}
+
+#[test]
+fn a_call_as_openai_spells_it_suits_templates_of_either_kind() {
+    let call = json!({"function": {"name": "melt", "arguments": "{\"kilos\":2}"}});
+    let messages = json!([{"role": "assistant", "content": null, "reasoning": "hm", "tool_calls": [call]}]);
+    let with =
+        |body| format!("{{% set m = messages[0] %}}{{% set given = m.tool_calls[0].function.arguments %}}{body}");
+    let takes_text = with("{{ m.thinking + m.reasoning_content + given }}");
+    assert_eq!(render_json(&takes_text, messages.clone()).unwrap(), r#"hmhm{"kilos":2}"#);
+    let takes_objects =
+        with("{{ m.content + '>' }}{% for key, value in given | items %}{{ key }}={{ value }}{% endfor %}");
+    assert_eq!(render_json(&takes_objects, messages).unwrap(), ">kilos=2");
+}
+
+#[test]
+fn an_option_reaches_the_template_or_is_an_error() {
+    let render = |source, options| ChatTemplate::new(source, []).unwrap().render(&[], options);
+    let off = ChatOptions { thinking: Some(false), ..ChatOptions::default() };
+    for source in [
+        "{{ enable_thinking }}",
+        "{{ thinking }}",
+        "{% set enable_thinking = enable_thinking | default(true) %}{{ enable_thinking }}",
+    ] {
+        assert_eq!(render(source, &off).unwrap(), "False");
+    }
+    assert!(render("{{ messages[0].thinking }}", &off).unwrap_err().to_string().contains("no switch for thinking"));
+    let tools = ChatOptions { tools: vec![Tool::new("a", "b", json!({}))], ..ChatOptions::default() };
+    assert!(render("{{ messages }}", &tools).unwrap_err().to_string().contains("`tools`"));
+}
+
+#[test]
+fn tools_choose_the_template_that_is_named_for_them() {
+    let list = json!([{"name": "tool_use", "template": "{{ tools | length }}"}, {"name": "default", "template": "-"}]);
+    let folder = edited_folder("llama-spm", "tokenizer_config.json", |settings| settings["chat_template"] = list);
+    let template = Vocabulary::open(&folder).unwrap().chat_template().unwrap().unwrap();
+    let tools = ChatOptions { tools: vec![Tool::new("a", "b", json!({}))], ..ChatOptions::default() };
+    assert_eq!([&tools, &ChatOptions::default()].map(|options| template.render(&[], options).unwrap()), ["1", "-"]);
 }

@@ -1,6 +1,6 @@
 //! Text to ids and back.
 
-use castiron_model::{TextDecoder, Tokenizer};
+use castiron_model::{ModelFile, TextDecoder, Tokenizer};
 use serde_json::{Value, json};
 
 use crate::support::{Gguf, edited_folder, every_model, fixture};
@@ -97,4 +97,90 @@ fn a_control_token_that_matches_after_normalization_still_stays_text() {
         edited_folder("llama-spm", "tokenizer.json", |file| file["added_tokens"][2]["normalized"] = true.into());
     let tokenizer = Tokenizer::open(&folder).unwrap();
     assert_eq!(tokenizer.decode(&tokenizer.encode("a </s>").unwrap()), " a </s>");
+}
+
+/// The `llama` fixture's tokenizer with more added tokens, from the id 320 on.
+fn with_tokens(names: &[&str], special: bool) -> Tokenizer {
+    let folder = edited_folder("llama", "tokenizer.json", |file| {
+        let added = file["added_tokens"].as_array_mut().unwrap();
+        for (id, name) in (320..).zip(names) {
+            let mut token = added[0].clone();
+            (token["id"], token["content"], token["special"]) = (id.into(), (*name).into(), special.into());
+            added.push(token);
+        }
+    });
+    Tokenizer::open(&folder).unwrap()
+}
+
+#[test]
+fn each_family_ends_where_its_turn_does() {
+    for (names, ends, shown) in [
+        (&["<|end|>", "<|user|>"][..], &[320][..], ""),
+        (&["<|end|>", "<|channel|>", "<|return|>", "<|call|>"], &[322, 323], "<|end|><|channel|>"),
+        (&["<start_of_turn>", "<end_of_turn>", "<eos>"], &[321, 322], ""),
+        (&["<turn|>", "<|tool_call>", "<|tool_response>"], &[320, 322], "<|tool_call>"),
+    ] {
+        for special in [true, false] {
+            let tokenizer = with_tokens(names, special);
+            assert_eq!(Vec::from_iter(tokenizer.end_tokens().iter().copied().filter(|&id| id >= 320)), ends);
+            assert_eq!(tokenizer.decode(&tokenizer.encode_with_controls(&names.concat()).unwrap()), shown);
+            assert!(tokenizer.encode(&names.concat()).unwrap().iter().all(|&id| id < 315), "{names:?}");
+        }
+    }
+}
+
+#[test]
+fn a_user_defined_token_is_matched_in_plain_text() {
+    for file in ["llama/hf", "llama/model.gguf"] {
+        assert_eq!(Tokenizer::open(fixture(file)).unwrap().encode("<think>").unwrap(), [319]);
+    }
+}
+
+#[test]
+fn a_space_after_a_control_token_follows_the_files_scheme() {
+    let text = |edit: fn(Gguf) -> Gguf| {
+        let file = edit(Gguf(std::fs::read(fixture("llama-spm/model.gguf")).unwrap())).save();
+        let tokenizer = Tokenizer::open(&file).unwrap();
+        tokenizer.decode(&tokenizer.encode_with_controls("a</s>b</s> c").unwrap())
+    };
+    assert_eq!(text(|file| file), " a b  c");
+    assert_eq!(text(|file| file.set("tokenizer.ggml.add_space_prefix", false)), "ab c");
+    assert_eq!(text(|file| file.set("tokenizer.ggml.metaspace.prepend_scheme", "first")), " ab c");
+    assert_eq!(text(|file| file.set("tokenizer.ggml.metaspace.prepend_scheme", "always")), " a b c");
+    assert_eq!(text(|file| file.set("general.name", "Phi-3 mini")), " a b c");
+}
+
+#[test]
+fn every_pre_tokenizer_takes_long_runs_on_a_small_stack() {
+    let names = "gpt-2 smollm dbrx qwen2 qwen35 tekken gpt-4o falcon deepseek-coder deepseek-llm";
+    let check = || {
+        for name in names.split(' ') {
+            let tokenizer = Tokenizer::open(Gguf::new().set("tokenizer.ggml.pre", name).save()).unwrap();
+            let text = " ".repeat(100_000) + "a";
+            assert!(tokenizer.decode(&tokenizer.encode(&text).unwrap()) == text, "{name}");
+        }
+    };
+    std::thread::scope(|scope| {
+        drop(std::thread::Builder::new().stack_size(2 << 20).spawn_scoped(scope, check).unwrap())
+    });
+}
+
+#[test]
+fn sampling_defaults_come_from_either_format() {
+    let of_folder = |settings: Value| {
+        let folder = edited_folder("llama", "generation_config.json", |file| *file = settings);
+        ModelFile::open(&folder).unwrap().sampling_defaults()
+    };
+    let folder =
+        of_folder(json!({"temperature": 0.6, "top_k": 20, "top_p": 0.95, "repetition_penalty": 1.05})).unwrap();
+    assert_eq!((folder.temperature, folder.top_k, folder.top_p, folder.min_p), (Some(0.6), Some(20), Some(0.95), None));
+    let keys = [("temp", json!(0.6)), ("top_k", json!(20)), ("top_p", json!(0.95)), ("penalty_repeat", json!(1.05))];
+    let file =
+        keys.into_iter().fold(Gguf::new(), |file, (key, value)| file.set(&format!("general.sampling.{key}"), value));
+    assert_eq!(ModelFile::open(file.save()).unwrap().sampling_defaults().unwrap(), folder);
+
+    assert_eq!(of_folder(json!({"do_sample": false, "temperature": 0.6})).unwrap().temperature, Some(0.0));
+    assert_eq!(of_folder(json!({"do_sample": true})).unwrap().temperature, Some(1.0));
+    assert_eq!(of_folder(json!({"top_k": -1})).unwrap(), Default::default());
+    assert!(of_folder(json!({"top_p": 95})).unwrap_err().to_string().contains("top_p"));
 }

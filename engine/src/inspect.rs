@@ -1,0 +1,55 @@
+//! What a model is and what it would take, from its headers.
+
+use std::{path::Path, sync::Arc};
+
+use castiron_graph::{Attention, DeltaShape};
+
+use crate::{
+    Device, Error, MemoryNeeded, ModelInfo, Options, Progress, Result, SamplingDefaults,
+    sizing::{self, Room},
+    source,
+};
+
+/// A description of a model that has not been loaded.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Inspection {
+    /// Its architecture and its mix of types.
+    pub info: ModelInfo,
+    /// The shape of each layer of attention.
+    pub attentions: Vec<Attention>,
+    /// The shape of each recurrent layer.
+    pub delta_nets: Vec<DeltaShape>,
+    /// Its own sampling settings.
+    pub sampling: SamplingDefaults,
+    /// The device that the sizes are for.
+    pub device: Device,
+    /// The context that was asked for, or else the one that a load would choose.
+    pub context: usize,
+    /// What one sequence of that length takes.
+    pub memory: MemoryNeeded,
+}
+
+/// Describes a model named as for [`Model::load`](crate::Model::load), as it would run with these options. No matrix
+/// is read, so [`Options::quantize`] is an error.
+pub fn inspect(
+    model: impl AsRef<Path>,
+    options: &Options,
+    report: impl Fn(Progress) + Send + Sync + 'static,
+) -> Result<Inspection> {
+    if options.quantize.is_some() {
+        return Err(Error::Option("inspect reads no weights, so it cannot quantize them".into()));
+    }
+    let file = source::open(model.as_ref(), Arc::new(report))?;
+    let (graph, info, device) = (file.outline()?, file.info().clone(), Device::open(options)?);
+    let context = sizing::limits(options, &Room::on(&device, &graph, info.trained_context, options)?)?.context;
+    Ok(Inspection {
+        info,
+        attentions: graph.attentions().collect(),
+        delta_nets: graph.delta_nets().collect(),
+        sampling: file.sampling_defaults()?,
+        memory: MemoryNeeded::of(&graph, context, &device, options)?,
+        device,
+        context,
+    })
+}
