@@ -1,7 +1,15 @@
 //! An attention stage: stores the step's keys and values, then attends over the cache a page at a time.
+//!
+//! A sequence is cut into stretches at fixed positions. Each has a softmax of its own, and they are merged in order,
+//! whether one thread takes them all or, when there are few queries, each goes to another.
 
 mod page;
 mod queries;
+
+use std::{
+    ops::Range,
+    sync::atomic::{AtomicBool, Ordering::Relaxed},
+};
 
 use castiron_graph::{
     Attention as Shape, CacheType, Error, Limits, PAGE_POSITIONS, Result, Row,
@@ -9,24 +17,25 @@ use castiron_graph::{
 };
 use half::{bf16, f16};
 use page::{GROUP, Side, Stored};
-use queries::{Pages, Query};
-use rayon::prelude::*;
+use queries::{Pages, Partial, Queries, STRETCH};
 
 use crate::{
     buffer::{Buffer, size},
+    cores::{Cores, Disjoint},
     math,
+    plan::Batch,
     rope::{Angles, Rotation},
     simd::Simd,
     workspace::Inputs,
 };
 
-/// The heads that a thread stores at least, which is about the cost of handing it the work.
-const LEAST_STORED: usize = 8;
+/// With fewer groups of queries for each thread, their stretches are shared out.
+const GROUPS_PER_THREAD: usize = 4;
 
 /// The keys and values of one attention node.
 pub struct Cache {
     cache_type: CacheType,
-    /// Every page of the first key head, then those of the next.
+    /// Every page of the first head's keys, then those of its values, then the next head's.
     pages: Buffer,
 }
 
@@ -44,141 +53,222 @@ fn side_bytes(shape: Shape, cache_type: CacheType) -> usize {
     PAGE_POSITIONS * shape.head_dim.div_ceil(GROUP) * group_bytes
 }
 
-/// What the two halves of the stage share in one step.
-#[derive(Clone, Copy)]
+/// What the parts of the stage share in one step.
 struct Pass<'a, S> {
-    simd: S,
-    shape: Shape,
-    sinks: Option<&'a [f32]>,
-    rows: &'a [Row<'a>],
+    cores: Cores<'a, S>,
+    stage: &'a AttentionStage,
+    batch: &'a Batch<'a>,
+    inputs: &'a Inputs<'a>,
     rotation: Option<Rotation<'a>>,
     side_bytes: usize,
     /// The width of a padded head.
     width: usize,
 }
 
+/// Queries that share a sequence and a key head.
+struct Group {
+    key_head: usize,
+    /// Counted over those of the key head, row after row.
+    queries: Range<usize>,
+    stretches: Range<usize>,
+}
+
 impl Cache {
     pub fn new(shape: Shape, limits: &Limits) -> Result<Self> {
         let count = if shape.window.is_some() { limits.window_pages } else { limits.pages };
-        Ok(Self {
-            cache_type: limits.cache_type,
-            pages: Buffer::new(size([count, page_bytes(shape, limits.cache_type)]))?,
-        })
+        let pages = Buffer::new(size([count, page_bytes(shape, limits.cache_type)]))?;
+        Ok(Self { cache_type: limits.cache_type, pages })
     }
 
     /// Runs a stage that owns or shares this cache.
     pub fn attend<S: Simd>(
         &mut self,
-        simd: S,
+        cores: Cores<S>,
         stage: &AttentionStage,
-        rows: &[Row],
+        batch: &Batch,
         inputs: &Inputs,
         result: &mut [f32],
         angles: &mut Angles,
     ) -> Result<()> {
-        let AttentionStage { query, keys, ref rope, shape, ref sinks, .. } = *stage;
-        let rotation = rope.as_ref().map(|rope| angles.rotation(rope, rows));
-        let (side_bytes, width) = (side_bytes(shape, self.cache_type), shape.head_dim.next_multiple_of(GROUP));
+        let rotation = stage.rope.as_ref().map(|rope| angles.rotation(cores, rope, &batch.rows));
+        let (side_bytes, width) =
+            (side_bytes(stage.shape, self.cache_type), stage.shape.head_dim.next_multiple_of(GROUP));
         let run = match self.cache_type {
             CacheType::F16 => Pass::run::<f16>,
             CacheType::Bf16 => Pass::run::<bf16>,
             CacheType::Q8_0 => Pass::run::<i8>,
         };
-        let new = match keys {
-            Keys::New { key, value } => Some([inputs.get(key), inputs.get(value)]),
-            Keys::Shared(_) => None,
-        };
-        let pass = Pass { simd, shape, sinks: sinks.as_deref(), rows, rotation, side_bytes, width };
-        let held = run(pass, &mut self.pages, inputs.get(query), new, result);
+        let held = run(&Pass { cores, stage, batch, inputs, rotation, side_bytes, width }, &mut self.pages, result);
         if held { Ok(()) } else { Err(Error::CacheRange(self.cache_type)) }
     }
 }
 
 impl<S: Simd> Pass<'_, S> {
     /// Says whether the cache could hold the new keys and values.
-    fn run<T: Stored>(self, cache: &mut [u8], queries: &[f32], new: Option<[&[f32]; 2]>, result: &mut [f32]) -> bool {
-        let head_bytes = cache.len() / self.shape.kv_heads;
-        let heads = cache.par_chunks_mut(head_bytes).enumerate().with_min_len(LEAST_STORED.div_ceil(self.rows.len()));
-        let held = new.is_none_or(|[keys, values]| {
-            heads.all(|(head, pages)| {
-                self.simd.enable(
-                    #[inline(always)]
-                    || self.store::<T>(head, pages, keys, values),
-                )
-            })
-        });
+    fn run<T: Stored>(&self, cache: &mut [u8], result: &mut [f32]) -> bool {
+        let (shape, overflowed) = (self.stage.shape, AtomicBool::new(false));
+        if let Keys::New { key, value } = self.stage.keys {
+            self.cores.rows(
+                cache,
+                cache.len() / (2 * shape.kv_heads),
+                // Each element of a key is in a cache line of its own.
+                (self.batch.rows.len() * 4 + 32) * self.width,
+                #[inline(always)]
+                |index, pages| {
+                    let (side, source) = [(Side::Keys, key), (Side::Values, value)][index % 2];
+                    if !self.store::<T>(side, index / 2, self.inputs.get(source), pages) {
+                        overflowed.store(true, Relaxed);
+                    }
+                },
+            );
+        }
+        let held = !overflowed.into_inner();
         if held {
-            self.tasks(queries, result).par_iter_mut().with_max_len(1).for_each(|(head, queries)| {
-                let bytes = &cache[*head * head_bytes..][..head_bytes];
-                self.simd.enable(
-                    #[inline(always)]
-                    || self.attend::<T>(bytes, queries),
-                )
-            });
+            self.attend::<T>(cache, &Disjoint::new(result));
         }
         held
     }
 
     #[inline(always)]
-    fn store<T: Stored>(self, head: usize, pages: &mut [u8], keys: &[f32], values: &[f32]) -> bool {
-        let Shape { kv_heads, head_dim, .. } = self.shape;
+    fn store<T: Stored>(&self, side: Side, head: usize, source: &[f32], pages: &mut [u8]) -> bool {
+        let shape @ Shape { kv_heads, head_dim, .. } = self.stage.shape;
         let (mut padded, mut held) = (vec![0.0; self.width], true);
-        for (index, row) in self.rows.iter().enumerate() {
-            let slot = row.span.slot(&self.shape, row.position);
-            let page = &mut pages[slot / PAGE_POSITIONS * 2 * self.side_bytes..];
-            for ((side, source), bytes) in
-                [(Side::Keys, keys), (Side::Values, values)].into_iter().zip(page.chunks_mut(self.side_bytes))
-            {
-                padded[..head_dim].copy_from_slice(&source[(index * kv_heads + head) * head_dim..][..head_dim]);
-                if let (Side::Keys, Some(rotation)) = (side, self.rotation) {
-                    rotation.turn(index, &mut padded[..head_dim]);
-                }
-                held &= T::store(bytes, side, slot % PAGE_POSITIONS, &padded);
+        for (index, row) in self.batch.rows.iter().enumerate() {
+            padded[..head_dim].copy_from_slice(&source[(index * kv_heads + head) * head_dim..][..head_dim]);
+            if let (Side::Keys, Some(rotation)) = (side, self.rotation) {
+                rotation.turn(index, &mut padded[..head_dim]);
             }
+            let slot = row.span.slot(&shape, row.position);
+            let page = &mut pages[slot / PAGE_POSITIONS * self.side_bytes..][..self.side_bytes];
+            held &= T::store(self.cores.simd, page, side, slot % PAGE_POSITIONS, &padded);
         }
         held
     }
 
-    /// Divides the queries into lists that share a sequence and a key head, each with that head.
-    fn tasks<'a>(self, queries: &'a [f32], result: &'a mut [f32]) -> Vec<(usize, Vec<Query<'a>>)> {
-        let Shape { heads, kv_heads, head_dim, .. } = self.shape;
-        let most = (self.rows.len() * heads).div_ceil(rayon::current_num_threads()).min(queries::MOST);
-        let mut tasks: Vec<(usize, Vec<Query>)> = Vec::new();
-        let mut open_tasks: Vec<Option<usize>> = vec![None; kv_heads];
-        for (index, (values, result)) in queries.chunks(head_dim).zip(result.chunks_mut(head_dim)).enumerate() {
-            let (row, head) = (index / heads, index % heads / (heads / kv_heads));
-            let Row { span, position, .. } = self.rows[row];
-            if position == span.position && index % heads == 0 {
-                open_tasks.fill(None);
-            }
-            let task = open_tasks[head].filter(|&task| tasks[task].1.len() < most).unwrap_or_else(|| {
-                tasks.push((head, Vec::with_capacity(most)));
-                tasks.len() - 1
-            });
-            open_tasks[head] = Some(task);
-            tasks[task].1.push(Query {
-                row,
-                position,
-                sink: self.sinks.map(|sinks| sinks[index % heads]),
-                values,
-                result,
-            });
+    fn attend<T: Stored>(&self, cache: &[u8], result: &Disjoint<f32>) {
+        let (Cores { simd, team }, groups) = (self.cores, self.groups());
+        let shared_out = team.members() > 1
+            && groups.len() < GROUPS_PER_THREAD * team.members()
+            && groups.iter().any(|group| group.stretches.len() > 1);
+        if !shared_out {
+            return self.cores.run(
+                groups.len(),
+                #[inline(always)]
+                |index, _| {
+                    let (group, queries) = (&groups[index], self.queries(&groups[index]));
+                    let mut whole = self.start(group);
+                    for stretch in group.stretches.clone() {
+                        whole.merge(simd, &queries.attend::<S, T>(simd, self.pages(cache, group), stretch));
+                    }
+                    self.finish(group, &whole, result);
+                },
+            );
         }
-        tasks
+        let stretches = groups
+            .iter()
+            .flat_map(|group| group.stretches.clone().map(move |stretch| (group, stretch, Partial::default())));
+        let mut parts: Vec<_> = stretches.collect();
+        self.cores.each(
+            &mut parts,
+            usize::MAX,
+            #[inline(always)]
+            |_, (group, stretch, partial)| {
+                *partial = self.queries(group).attend::<S, T>(simd, self.pages(cache, group), *stretch)
+            },
+        );
+        let mut by_group: Vec<_> = parts.chunk_by(|a, b| std::ptr::eq(a.0, b.0)).collect();
+        self.cores.each(
+            &mut by_group,
+            parts.len() / groups.len() * groups[0].queries.len() * self.width,
+            #[inline(always)]
+            |index, parts| {
+                let mut whole = self.start(&groups[index]);
+                for (.., partial) in *parts {
+                    whole.merge(simd, partial);
+                }
+                self.finish(&groups[index], &whole, result);
+            },
+        );
+    }
+
+    /// Those of one key head follow one another, so that a thread keeps reading the same pages.
+    fn groups(&self) -> Vec<Group> {
+        let (shape, mut groups) = (self.stage.shape, Vec::new());
+        let sharing = shape.heads / shape.kv_heads;
+        for rows in &self.batch.spans {
+            for key_head in 0..shape.kv_heads {
+                for start in (rows.start * sharing..rows.end * sharing).step_by(queries::MOST) {
+                    let queries = start..(start + queries::MOST).min(rows.end * sharing);
+                    let [first, last] = [start, queries.end - 1].map(|query| self.batch.rows[query / sharing].position);
+                    groups.push(Group {
+                        key_head,
+                        queries,
+                        stretches: shape.first_seen(first) / STRETCH..last / STRETCH + 1,
+                    });
+                }
+            }
+        }
+        groups
+    }
+
+    /// The row and the head of each query.
+    #[inline(always)]
+    fn members(&self, group: &Group) -> impl Iterator<Item = (usize, usize)> {
+        let sharing = self.stage.shape.heads / self.stage.shape.kv_heads;
+        group.queries.clone().map(move |query| (query / sharing, group.key_head * sharing + query % sharing))
     }
 
     #[inline(always)]
-    fn attend<T: Stored>(self, bytes: &[u8], queries: &mut [Query]) {
-        let mut scaled = vec![0.0; queries.len() * self.width];
-        for (query, padded) in queries.iter().zip(scaled.chunks_exact_mut(self.width)) {
-            let head = &mut padded[..self.shape.head_dim];
-            head.copy_from_slice(query.values);
+    fn pages<'a>(&'a self, cache: &'a [u8], group: &Group) -> Pages<'a> {
+        let shape = &self.stage.shape;
+        let Row { span, .. } = self.batch.rows[group.queries.start / (shape.heads / shape.kv_heads)];
+        let len = cache.len() / (2 * shape.kv_heads);
+        let (keys, values) = cache[2 * group.key_head * len..][..2 * len].split_at(len);
+        Pages { keys, values, table: span.pages_of(shape), side_bytes: self.side_bytes }
+    }
+
+    #[inline(always)]
+    fn queries(&self, group: &Group) -> Queries {
+        let (shape @ Shape { heads, head_dim, .. }, source) = (self.stage.shape, self.inputs.get(self.stage.query));
+        let (mut values, mut seen) =
+            (vec![0.0; group.queries.len() * self.width], Vec::with_capacity(group.queries.len()));
+        for ((row, head), padded) in self.members(group).zip(values.chunks_exact_mut(self.width)) {
+            let (query, position) = (&mut padded[..head_dim], self.batch.rows[row].position);
+            query.copy_from_slice(&source[(row * heads + head) * head_dim..][..head_dim]);
             if let Some(rotation) = self.rotation {
-                rotation.turn(query.row, head);
+                rotation.turn(row, query);
             }
-            math::scale(head, self.shape.scale_at(query.position) as f32);
+            math::scale(query, shape.scale_at(position) as f32);
+            seen.push(shape.first_seen(position)..position + 1);
         }
-        let pages = Pages { bytes, side_bytes: self.side_bytes, width: self.width };
-        queries::attend::<S, T>(self.simd, &self.shape, pages, self.rows[queries[0].row].span, &scaled, queries);
+        Queries { values, seen, width: self.width, soft_cap: shape.soft_cap }
+    }
+
+    /// What there is before any key: the sinks.
+    #[inline(always)]
+    fn start(&self, group: &Group) -> Partial {
+        let mut partial = Partial::new(group.queries.len(), self.width);
+        for ((_, head), weight) in self.members(group).zip(&mut partial.weights) {
+            if let Some(sink) =
+                self.stage.sinks.as_ref().map(|sinks| sinks[head]).filter(|&sink| sink != f32::NEG_INFINITY)
+            {
+                (weight.top, weight.total) = (sink, 1.0);
+            }
+        }
+        partial
+    }
+
+    #[inline(always)]
+    fn finish(&self, group: &Group, whole: &Partial, result: &Disjoint<f32>) {
+        let Shape { heads, head_dim, .. } = self.stage.shape;
+        for (((row, head), sums), weight) in
+            self.members(group).zip(whole.sums.chunks_exact(self.width)).zip(&whole.weights)
+        {
+            let start = (row * heads + head) * head_dim;
+            // SAFETY: each query is in one group.
+            let result = unsafe { result.part(start, head_dim) };
+            result.copy_from_slice(&sums[..head_dim]);
+            math::scale(result, weight.total.recip());
+        }
     }
 }

@@ -1,26 +1,34 @@
 //! Large allocations, which fail with an error and cost nothing until they are touched.
 
-use std::ops::{Deref, DerefMut};
+use std::ops::{Deref, DerefMut, Range};
 
 use castiron_graph::{Error, Result};
 use memmap2::MmapMut;
 
 use crate::machine;
 
+/// The size of a huge page, on x86 and on Arm with its usual small ones.
+const HUGE_PAGE: usize = 2 << 20;
+
 /// Zeroed bytes that start on a page.
-pub struct Buffer(MmapMut);
+pub struct Buffer {
+    mapping: MmapMut,
+    range: Range<usize>,
+}
 
 impl Buffer {
     pub fn new(bytes: usize) -> Result<Self> {
-        MmapMut::map_anon(bytes).map(Self).map_err(|_| out_of_memory(bytes))
+        let mapping = MmapMut::map_anon(bytes).map_err(|_| out_of_memory(bytes))?;
+        Ok(Self { mapping, range: 0..bytes })
     }
 
     /// For bytes that will all be used, and so may as well be on huge pages.
     pub fn dense(bytes: usize) -> Result<Self> {
-        let buffer = Self::new(bytes)?;
+        let mapping = MmapMut::map_anon(bytes.saturating_add(HUGE_PAGE)).map_err(|_| out_of_memory(bytes))?;
+        let start = mapping.as_ptr().addr().wrapping_neg() % HUGE_PAGE;
         #[cfg(target_os = "linux")]
-        buffer.0.advise(memmap2::Advice::HugePage).ok();
-        Ok(buffer)
+        mapping.advise_range(memmap2::Advice::HugePage, start, bytes).ok();
+        Ok(Self { mapping, range: start..start + bytes })
     }
 
     /// The size must be a multiple of four.
@@ -33,19 +41,13 @@ impl Deref for Buffer {
     type Target = [u8];
 
     fn deref(&self) -> &[u8] {
-        &self.0
-    }
-}
-
-impl AsRef<[u8]> for Buffer {
-    fn as_ref(&self) -> &[u8] {
-        self
+        &self.mapping[self.range.clone()]
     }
 }
 
 impl DerefMut for Buffer {
     fn deref_mut(&mut self) -> &mut [u8] {
-        &mut self.0
+        &mut self.mapping[self.range.clone()]
     }
 }
 

@@ -2,28 +2,51 @@
 
 use std::{
     hint::black_box,
+    sync::atomic::{AtomicUsize, Ordering::Relaxed},
     time::{Duration, Instant},
 };
 
 use castiron_graph::{Ceilings, Result};
-use rayon::prelude::*;
 
-use crate::{buffer::Buffer, machine, simd::Simd};
+use crate::{
+    buffer::Buffer,
+    cores::Cores,
+    machine,
+    simd::{Simd, Square, Tiles},
+};
 
 /// More than the last-level cache of any processor.
 const STREAMED_BYTES: u64 = 768 << 20;
 const TASK_BYTES: usize = 4 << 20;
 const PATIENCE: Duration = Duration::from_millis(300);
 
-/// Runs on the current pool.
-pub fn measure<S: Simd>(simd: S) -> Result<Ceilings> {
-    let mut buffer = Buffer::dense(STREAMED_BYTES.min(machine::memory().free / 4) as usize)?;
+pub fn measure<S: Simd>(cores: Cores<S>) -> Result<Ceilings> {
+    let parts = (STREAMED_BYTES.min(machine::memory().free / 4) as usize).div_ceil(TASK_BYTES);
+    let mut buffer = Buffer::dense(parts * TASK_BYTES)?;
     // Pages that were never written would all be the same one.
-    buffer.par_chunks_mut(TASK_BYTES).for_each(|bytes| bytes.fill(1));
-    let bytes_per_second = best_rate(|| buffer.par_chunks(TASK_BYTES).map(|bytes| read(simd, bytes)).sum());
-    let tasks = 4 * rayon::current_num_threads();
-    let operations_per_second = best_rate(|| (0..tasks).into_par_iter().map(|_| multiply(simd)).sum());
+    cores.rows(&mut buffer, TASK_BYTES, TASK_BYTES, |_, bytes| bytes.fill(1));
+    let rate = |tasks, task: &(dyn Fn(usize) -> usize + Sync)| {
+        best_rate(|| {
+            let done = AtomicUsize::new(0);
+            cores.team.run(tasks, &|index, _| _ = done.fetch_add(task(index), Relaxed));
+            done.into_inner()
+        })
+    };
+    let bytes_per_second = rate(parts, &|part| read(cores.simd, &buffer[part * TASK_BYTES..][..TASK_BYTES]));
+    let operations_per_second = rate(4 * cores.team.members(), &|_| {
+        cores.simd.tiles().map_or_else(|| multiply(cores.simd), multiply_tiles::<S>)
+    });
     Ok(Ceilings { bytes_per_second, operations_per_second })
+}
+
+/// Products of tiles that are all in the first-level cache.
+fn multiply_tiles<S: Simd>(tiles: S::Tiles) -> usize {
+    const PASSES: usize = 2000;
+    // Zeros would take less power, and so might run at a higher clock.
+    let squares = [Square([std::array::from_fn(|at| 0x3f00 + 7 * at as u16); Square::SIDE]); 16];
+    let mut sums = [[0.0; Square::SIDE]; Square::SIDE];
+    tiles.configured(|| (0..PASSES).for_each(|_| tiles.multiply(&squares, &squares, &mut sums, true, [&[]; 2])));
+    2 * PASSES * squares.len() * Square::SIDE.pow(3)
 }
 
 /// `work` gives the amount that it did.
@@ -61,7 +84,7 @@ fn multiply<S: Simd>(simd: S) -> usize {
             let (codes, mut sum) = (black_box([simd.splat_word(0x0506_0708); 8]), simd.splat_word(0));
             for _ in 0..PASSES {
                 for run in black_box(&runs) {
-                    sum = simd.xor(sum, simd.dot(4, &codes, run));
+                    sum = simd.xor(sum, simd.dot(4, simd.splat_word(0), &codes, run));
                 }
             }
             black_box(sum);

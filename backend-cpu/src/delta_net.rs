@@ -5,23 +5,27 @@
 
 use std::{ops::Range, sync::Arc};
 
-use castiron_graph::{Activation, DeltaNet, DeltaShape, Gating, Limits, Result, Row, Span, StateSlots};
-use rayon::prelude::*;
+use castiron_graph::{Activation, DeltaNet, DeltaShape, Gating, Limits, Result, Span, StateSlots};
 
 use crate::{
     buffer::{Buffer, size},
+    cores::{Cores, Disjoint},
     math,
+    matmul::PREFETCH_BYTES,
+    plan::Batch,
     simd::Simd,
 };
 
+/// How many rows ahead the convolution asks for its input, whose rows are too far apart for the processor to guess.
+const ROWS_AHEAD: usize = 8;
 /// Value heads are padded to a multiple of this: two vectors of any instruction set.
 const COLUMNS: usize = 32;
 
 pub struct Recurrence {
     net: Arc<DeltaNet>,
-    /// The convolution's weights, a row for each tap.
+    /// The convolution's weights: for each head of the mixed rows, a line for each tap.
     taps: Vec<f32>,
-    /// For each slot, the convolution's earlier rows, oldest first.
+    /// For each slot and each such head, the convolution's earlier rows, oldest first.
     histories: Buffer,
     /// For each slot and head, the state of each few columns, with a line for each element of a key.
     states: Buffer,
@@ -50,144 +54,150 @@ struct Update<'a> {
     strength: f32,
 }
 
+/// The columns of a head of the mixed rows: those of the queries come first, then the keys and the values.
+fn head_columns(shape: DeltaShape, head: usize) -> Range<usize> {
+    let start = |head: usize| {
+        head.min(2 * shape.key_heads) * shape.key_dim + head.saturating_sub(2 * shape.key_heads) * shape.value_dim
+    };
+    start(head)..start(head + 1)
+}
+
+fn mixed_heads(shape: DeltaShape) -> usize {
+    2 * shape.key_heads + shape.value_heads
+}
+
 impl Recurrence {
     pub fn new(net: &Arc<DeltaNet>, limits: &Limits) -> Result<Self> {
         let shape = net.shape;
-        let taps = (0..shape.taps).flat_map(|tap| net.convolution[tap..].iter().step_by(shape.taps)).copied().collect();
+        let lines = (0..mixed_heads(shape)).flat_map(|head| (0..shape.taps).map(move |tap| (head, tap)));
+        let taps = lines.flat_map(|(head, tap)| {
+            head_columns(shape, head).map(move |column| net.convolution[column * shape.taps + tap])
+        });
         let slots = |len| Buffer::new(size([limits.states, len, size_of::<f32>()]));
         let (histories, states) = (slots(history_len(shape))?, slots(shape.value_heads * head_len(shape))?);
-        Ok(Self { net: net.clone(), taps, histories, states })
+        Ok(Self { net: net.clone(), taps: taps.collect(), histories, states })
     }
 
     /// The inputs are the op's `mixed`, `gate`, `decay` and `strength`.
-    pub fn run<S: Simd>(&mut self, simd: S, rows: &[Row], inputs: [&[f32]; 4], result: &mut [f32], spare: &mut [f32]) {
-        let (shape, [mixed, ..]) = (self.net.shape, inputs);
-        let mut spans: Vec<(&Span, Range<usize>)> = Vec::new();
-        for rows in rows.chunk_by(|a, b| std::ptr::eq(a.span, b.span)) {
-            let start = spans.last().map_or(0, |(_, rows)| rows.end);
-            spans.push((rows[0].span, start..start + rows.len()));
-        }
-        for (span, _) in &spans {
-            start_from(span, self.histories.floats(), history_len(shape));
-            start_from(span, self.states.floats(), shape.value_heads * head_len(shape));
-        }
-        let convolved = &mut spare[..mixed.len()];
-        self.convolve(simd, rows, mixed, convolved);
-        for (span, rows) in &spans {
-            let history =
-                &mut self.histories.floats()[span.state.write as usize * history_len(shape)..][..history_len(shape)];
-            let new = &mixed[rows.start * shape.mixed_width()..rows.end * shape.mixed_width()];
-            let (count, len) = (new.len().min(history.len()), history.len());
-            history.copy_within(count.., 0);
-            history[len - count..].copy_from_slice(&new[new.len() - count..]);
-        }
+    pub fn run<S: Simd>(
+        &mut self,
+        cores: Cores<S>,
+        batch: &Batch,
+        inputs: [&[f32]; 4],
+        result: &mut [f32],
+        spare: &mut [f32],
+    ) {
+        let (net, taps, [mixed, gate, decay, strength]) = (&*self.net, &self.taps, inputs);
+        let (shape, rows) = (net.shape, batch.rows.len());
+        let span_of = |index: usize| (&batch.step.spans[index], batch.spans[index].clone());
 
-        let mut slots: Vec<_> = self.states.floats().chunks_mut(shape.value_heads * head_len(shape)).collect();
-        let (mut tasks, mut results) = (Vec::new(), result.chunks_mut(shape.value_dim));
-        for (span, rows) in spans {
-            let states = std::mem::take(&mut slots[span.state.write as usize]).chunks_mut(head_len(shape));
-            let first = tasks.len();
-            tasks.extend(states.enumerate().map(|(head, state)| (head, rows.clone(), state, Vec::new())));
-            for (index, result) in results.by_ref().take(rows.len() * shape.value_heads).enumerate() {
-                tasks[first + index % shape.value_heads].3.push(result);
+        // This holds every row of the first head, then those of the next.
+        let (convolved, histories) = (Disjoint::new(spare), Disjoint::new(self.histories.floats()));
+        cores.run(
+            batch.spans.len() * mixed_heads(shape),
+            #[inline(always)]
+            |task, _| {
+                let ((span, own), head) = (span_of(task / mixed_heads(shape)), task % mixed_heads(shape));
+                let Range { start, end } = head_columns(shape, head);
+                let (width, earlier) = (end - start, shape.taps - 1);
+                // SAFETY: each head of each span is one task.
+                let (history, sums) = unsafe {
+                    let history = resume(span, &histories, history_len(shape), start * earlier..end * earlier);
+                    (history, convolved.part(start * rows + own.start * width, own.len() * width))
+                };
+                let input = &mixed[own.start * shape.mixed_width() + start..];
+                convolve(cores.simd, shape, &taps[start * shape.taps..end * shape.taps], input, history, sums);
+                if head < 2 * shape.key_heads {
+                    let further = if head < shape.key_heads { shape.key_dim as f32 } else { 1.0 };
+                    for sums in sums.chunks_exact_mut(width) {
+                        let squares = math::sum(sums, |x| x * x) + DeltaShape::LENGTH_EPSILON;
+                        math::scale(sums, (squares * further).sqrt().recip());
+                    }
+                }
+            },
+        );
+
+        let (convolved, states, result) = (&*spare, Disjoint::new(self.states.floats()), Disjoint::new(result));
+        cores.run(
+            batch.spans.len() * shape.value_heads,
+            #[inline(always)]
+            |task, _| {
+                let DeltaShape { key_heads, value_heads, key_dim, value_dim, .. } = shape;
+                let ((span, own), head, simd) = (span_of(task / value_heads), task % value_heads, cores.simd);
+                let heads = [shape.key_head(head), key_heads + shape.key_head(head), 2 * key_heads + head];
+                let [queries, keys, values] = heads.map(|head| &convolved[head_columns(shape, head).start * rows..]);
+                let (mut updates, mut results) = (Vec::with_capacity(own.len()), vec![0.0; own.len() * value_dim]);
+                for row in own.clone() {
+                    let x = decay[row * value_heads + head] + net.decay_biases[head];
+                    updates.push(Update {
+                        query: &queries[row * key_dim..][..key_dim],
+                        key: &keys[row * key_dim..][..key_dim],
+                        value: &values[row * value_dim..][..value_dim],
+                        kept: math::exp(simd, net.decay_rates[head] * (x.max(0.0) + (-x.abs()).exp().ln_1p())),
+                        strength: math::activate(simd, Activation::Sigmoid, strength[row * value_heads + head]),
+                    });
+                }
+                let len = head_len(shape);
+                // SAFETY: each head of each span is one task.
+                let state = unsafe { resume(span, &states, value_heads * len, head * len..(head + 1) * len) };
+                for (first, state) in
+                    (0..value_dim).step_by(2 * S::LANES).zip(state.chunks_exact_mut(key_dim * 2 * S::LANES))
+                {
+                    advance_columns(simd, &updates, first..value_dim.min(first + 2 * S::LANES), state, &mut results);
+                }
+                for (row, values) in own.zip(results.chunks_exact_mut(value_dim)) {
+                    let start = (row * value_heads + head) * value_dim;
+                    math::rms_norm(values, &net.norm);
+                    math::gate(simd, Gating::Plain(Activation::Silu), &gate[start..], values);
+                    // SAFETY: likewise.
+                    unsafe { result.part(start, value_dim) }.copy_from_slice(values);
+                }
+            },
+        );
+    }
+}
+
+/// A part of the slot that a span writes, holding the state before its first row.
+///
+/// # Safety
+/// No other task may use that part for this span. No other span uses the slot, as the step's check made sure.
+#[inline(always)]
+unsafe fn resume<'a>(span: &Span, slots: &Disjoint<'a, f32>, slot_len: usize, part: Range<usize>) -> &'a mut [f32] {
+    let StateSlots { read, write } = span.state;
+    // SAFETY: as above.
+    let state = unsafe { slots.part(write as usize * slot_len + part.start, part.len()) };
+    if span.position == 0 {
+        state.fill(0.0);
+    } else if read != write {
+        // SAFETY: no span writes a slot that another reads.
+        state.copy_from_slice(unsafe { slots.read(read as usize * slot_len + part.start, part.len()) });
+    }
+    state
+}
+
+/// One head of a span's rows, which starts `input`.
+#[inline(always)]
+fn convolve<S: Simd>(simd: S, shape: DeltaShape, taps: &[f32], input: &[f32], history: &mut [f32], sums: &mut [f32]) {
+    let (width, stride, earlier) = (taps.len() / shape.taps, shape.mixed_width(), shape.taps - 1);
+    let rows = sums.len() / width;
+    for (row, sums) in sums.chunks_exact_mut(width).enumerate() {
+        for column in (0..width).step_by(16) {
+            simd.prefetch(input.as_ptr().wrapping_add((row + ROWS_AHEAD) * stride + column).cast());
+        }
+        sums.fill(0.0);
+        for (at, weights) in (row..).zip(taps.chunks_exact(width)) {
+            let source = if at < earlier { &history[at * width..] } else { &input[(at - earlier) * stride..] };
+            for ((sum, x), weight) in sums.iter_mut().zip(source).zip(weights) {
+                *sum += x * weight;
             }
         }
-        let (net, convolved) = (&*self.net, &*convolved);
-        tasks.par_iter_mut().for_each(|(head, rows, state, results)| {
-            simd.enable(
-                #[inline(always)]
-                || {
-                    advance_head(
-                        simd,
-                        net,
-                        (*head, rows.clone()),
-                        [convolved, inputs[1], inputs[2], inputs[3]],
-                        state,
-                        results,
-                    )
-                },
-            )
-        });
-    }
-
-    /// Also gives queries and keys their lengths.
-    fn convolve<S: Simd>(&self, simd: S, rows: &[Row], mixed: &[f32], convolved: &mut [f32]) {
-        let (shape, histories) = (self.net.shape, bytemuck::cast_slice::<_, f32>(&self.histories));
-        let width = shape.mixed_width();
-        convolved.par_chunks_mut(width).zip(rows).enumerate().for_each(|(index, (sums, row))| {
-            simd.enable(
-                #[inline(always)]
-                || {
-                    sums.fill(0.0);
-                    let history = &histories[row.span.state.write as usize * history_len(shape)..];
-                    for (tap, weights) in self.taps.chunks_exact(width).enumerate() {
-                        let (back, within) = (shape.taps - 1 - tap, row.position - row.span.position);
-                        let source = if back <= within {
-                            &mixed[(index - back) * width..]
-                        } else {
-                            &history[(within + tap) * width..]
-                        };
-                        for ((sum, x), weight) in sums.iter_mut().zip(source).zip(weights) {
-                            *sum += x * weight;
-                        }
-                    }
-                    for sum in sums.iter_mut() {
-                        *sum = math::activate(simd, Activation::Silu, *sum);
-                    }
-                    for (index, head) in sums[..2 * shape.key_width()].chunks_exact_mut(shape.key_dim).enumerate() {
-                        let squares = math::sum(head, |x| x * x) + DeltaShape::LENGTH_EPSILON;
-                        let further = if index < shape.key_heads { shape.key_dim as f32 } else { 1.0 };
-                        math::scale(head, (squares * further).sqrt().recip());
-                    }
-                },
-            )
-        });
-    }
-}
-
-/// Puts a span's first state in the slot that it writes.
-fn start_from(span: &Span, slots: &mut [f32], len: usize) {
-    let StateSlots { read, write } = span.state;
-    if span.position == 0 {
-        slots[write as usize * len..][..len].fill(0.0);
-    } else if read != write {
-        slots.copy_within(read as usize * len..(read as usize + 1) * len, write as usize * len);
-    }
-}
-
-#[inline(always)]
-fn advance_head<S: Simd>(
-    simd: S,
-    net: &DeltaNet,
-    (head, rows): (usize, Range<usize>),
-    [convolved, gate, decay, strength]: [&[f32]; 4],
-    state: &mut [f32],
-    results: &mut [&mut [f32]],
-) {
-    let shape @ DeltaShape { key_dim, value_dim, value_heads, .. } = net.shape;
-    let update = |row: usize| {
-        let (mixed, key_start) = (&convolved[row * shape.mixed_width()..], shape.key_head(head) * key_dim);
-        let x = decay[row * value_heads + head] + net.decay_biases[head];
-        Update {
-            query: &mixed[key_start..][..key_dim],
-            key: &mixed[shape.key_width() + key_start..][..key_dim],
-            value: &mixed[2 * shape.key_width() + head * value_dim..][..value_dim],
-            kept: math::exp(simd, net.decay_rates[head] * (x.max(0.0) + (-x.abs()).exp().ln_1p())),
-            strength: math::activate(simd, Activation::Sigmoid, strength[row * value_heads + head]),
+        for sum in sums {
+            *sum = math::activate(simd, Activation::Silu, *sum);
         }
-    };
-    let updates: Vec<_> = rows.clone().map(update).collect();
-    for (first, state) in (0..value_dim).step_by(2 * S::LANES).zip(state.chunks_exact_mut(key_dim * 2 * S::LANES)) {
-        advance_columns(simd, &updates, first..value_dim.min(first + 2 * S::LANES), state, results);
     }
-    for (row, result) in rows.zip(results) {
-        math::rms_norm(result, &net.norm);
-        math::gate(
-            simd,
-            Gating::Plain(Activation::Silu),
-            &gate[row * shape.value_width() + head * value_dim..],
-            result,
-        );
+    history.copy_within(rows.min(earlier) * width.., 0);
+    for (row, held) in (0..rows).rev().zip(history.rchunks_exact_mut(width)) {
+        held.copy_from_slice(&input[row * stride..][..width]);
     }
 }
 
@@ -197,16 +207,17 @@ fn advance_columns<S: Simd>(
     updates: &[Update],
     columns: Range<usize>,
     state: &mut [f32],
-    results: &mut [&mut [f32]],
+    results: &mut [f32],
 ) {
     let (zeros, mut padded) = ([simd.splat(0.0); 2], [0.0; COLUMNS]);
     let mut recalled = zeros;
     for (line, &key) in state.chunks_exact(2 * S::LANES).zip(updates[0].key) {
         for half in 0..2 {
+            simd.prefetch(line.as_ptr().wrapping_add(half * S::LANES).cast::<u8>().wrapping_add(PREFETCH_BYTES));
             recalled[half] = simd.mul_add(simd.load(&line[half * S::LANES..]), simd.splat(key), recalled[half]);
         }
     }
-    for (index, (update, result)) in updates.iter().zip(results).enumerate() {
+    for (index, (update, result)) in updates.iter().zip(results.chunks_exact_mut(updates[0].value.len())).enumerate() {
         let (mut changes, mut read, kept) = (zeros, zeros, simd.splat(update.kept));
         padded[..columns.len()].copy_from_slice(&update.value[columns.clone()]);
         for half in 0..2 {

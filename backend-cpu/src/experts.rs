@@ -2,16 +2,17 @@
 
 use std::sync::Arc;
 
-use castiron_graph::{Activation, Expert, Experts, Norm, Result, Router, Vector, Weight};
-use rayon::prelude::*;
+use castiron_graph::{Activation, Expert, Experts, Norm, Router, Vector, Weight};
 
 use crate::{
+    buffer::size,
+    cores::{Cores, Disjoint},
     math,
-    matmul::{self, Activations, BAND, Job, Linear, Matrix, Product},
+    matmul::{self, Activations, BAND, Demand, Job, Linear, Matrices, Product, Scratch, Source, Use},
     simd::Simd,
 };
 
-pub struct Mixture<S> {
+pub struct Mixture<S: Simd> {
     norm: Norm,
     router_norm: Norm,
     router: Product<S>,
@@ -35,108 +36,173 @@ fn picks_per_row(experts: &Experts) -> usize {
     experts.router.chosen + usize::from(experts.shared.is_some())
 }
 
-/// The most bands that the picks of some rows make.
-pub fn most_bands(experts: &Experts, rows: usize) -> usize {
-    let picks = rows.saturating_mul(picks_per_row(experts));
-    picks.min(picks / BAND + experts.all().count())
+/// Makes room for the picks of some rows.
+pub fn allow(experts: &Experts, rows: usize, demand: &mut Demand) {
+    demand.allow(size([rows, picks_per_row(experts)]), experts.all().count(), widest(experts));
 }
 
-/// The spare values that each row needs.
+fn widest(experts: &Experts) -> usize {
+    experts.all().map(Expert::hidden_width).fold(experts.norm.gains.len(), usize::max)
+}
+
+/// The spare values that each row needs: for its scores, or for both products of each pick.
 pub fn spare_width(experts: &Experts) -> usize {
-    let widest = experts.all().map(Expert::hidden_width).fold(experts.norm.gains.len(), usize::max);
-    experts.routed.len().max(picks_per_row(experts).saturating_mul(widest))
+    experts.routed.len().max(size([picks_per_row(experts), 2, widest(experts)]))
+}
+
+pub fn weights(experts: &Experts) -> impl Iterator<Item = (&Arc<Weight>, Use)> {
+    let matrices = experts.all().flat_map(|expert| &expert.matrices).map(|weight| (weight, Use::Plain));
+    [(&experts.router.weight, Use::Exact)].into_iter().chain(matrices)
+}
+
+/// The picks of one expert.
+struct Group<'a> {
+    expert: usize,
+    /// Whether each goes to the tile unit.
+    tiled: &'a [bool],
 }
 
 impl<S: Simd> Mixture<S> {
-    /// `load` is told whether the matrix must leave its activations unrounded.
-    pub fn new(experts: &Experts, mut load: impl FnMut(&Arc<Weight>, bool) -> Result<Arc<Matrix<S>>>) -> Result<Self> {
+    pub fn new(experts: &Experts, matrices: &Matrices) -> Self {
         let Experts { norm, router: Router { weight, bias, gains, chosen, renormalize, scales }, .. } = experts;
-        let router = Product { linear: Linear { matrix: load(weight, true)?, bias: bias.clone() }, gate: None };
         let products = |expert: &Expert| {
-            let mut linear = |index: usize| {
-                let bias = expert.biases.as_ref().map(|biases| biases[index].clone());
-                load(&expert.matrices[index], false).map(|matrix| Linear { matrix, bias })
-            };
-            let gate = Some((linear(0)?, experts.gating));
-            Ok([Product { linear: linear(1)?, gate }, Product { linear: linear(2)?, gate: None }])
+            let [gate, up, down] = std::array::from_fn(|index| Linear {
+                matrix: matrices.get(&expert.matrices[index], Use::Plain),
+                bias: expert.biases.as_ref().map(|biases| biases[index].clone()),
+            });
+            [Product { linear: up, gate: Some((gate, experts.gating)) }, Product { linear: down, gate: None }]
         };
-        Ok(Self {
+        Self {
             norm: norm.clone(),
             router_norm: Norm { gains: gains.as_ref().unwrap_or(&norm.gains).clone(), ..*norm },
-            router,
+            router: Product {
+                linear: Linear { matrix: matrices.get(weight, Use::Exact), bias: bias.clone() },
+                gate: None,
+            },
             chosen: *chosen,
             renormalize: *renormalize,
             scales: scales.clone(),
-            experts: experts.all().map(products).collect::<Result<_>>()?,
+            experts: experts.all().map(products).collect(),
             shared_score: experts.shared.as_ref().map(|shared| shared.score.clone()),
             residual: experts.residual,
-        })
+        }
     }
 
-    pub fn run(&self, simd: S, x: &[f32], result: &mut [f32], activations: &mut Activations, spare: &mut [f32]) {
+    /// `tiled` says of each row whether it goes to the tile unit.
+    pub fn run(
+        &self,
+        cores: Cores<S>,
+        x: &[f32],
+        tiled: &[bool],
+        result: &mut [f32],
+        (activations, scratch): (&mut Activations, &Scratch),
+        mut spare: &mut [f32],
+    ) {
         let width = self.norm.gains.len();
         let rows: Vec<_> = x.chunks(width).collect();
-        let picks = self.route(simd, &rows, activations, spare);
+        let picks = self.route(cores, &rows, (activations, scratch), spare);
         let per_row = picks.len() / rows.len();
 
         let mut order: Vec<usize> = (0..picks.len()).collect();
-        order.sort_by_key(|&pick| picks[pick].expert);
-        let groups: Vec<_> =
-            order.chunk_by(|&a, &b| picks[a].expert == picks[b].expert).flat_map(|all| all.chunks(BAND)).collect();
-        let mut sources: Vec<&[f32]> = order.iter().map(|pick| rows[pick / per_row]).collect();
-        let spare_start = spare.as_mut_ptr();
+        order.sort_unstable_by_key(|&pick| (picks[pick].expert, tiled[pick / per_row], pick));
+        let tiled: Vec<bool> = order.iter().map(|pick| tiled[pick / per_row]).collect();
+        let mut rest = &tiled[..];
+        let groups: Vec<_> = (order.chunk_by(|&a, &b| picks[a].expert == picks[b].expert))
+            .filter_map(|all| Some(Group { expert: picks[all[0]].expert, tiled: rest.split_off(..all.len())? }))
+            .collect();
+
+        let mut values: Vec<&[f32]> = order.iter().map(|pick| rows[pick / per_row]).collect();
         for (pass, norm) in [Some(&self.norm), None].into_iter().enumerate() {
-            let products: Vec<_> = groups.iter().map(|group| &self.experts[picks[group[0]].expert][pass]).collect();
-            let mut rest = &sources[..];
-            let lists: Vec<_> = groups.iter().filter_map(|group| rest.split_off(..group.len())).collect();
-            let bands = activations.prepare(simd, &lists, norm, products.iter().any(|product| product.rounds()));
-            // SAFETY: the bands hold copies of `sources`, which are not read again until they are replaced.
-            let mut rest = unsafe { std::slice::from_raw_parts_mut(spare_start, spare.len()) };
-            let jobs = products.iter().zip(bands).filter_map(|(product, band)| {
-                let result = rest.split_off_mut(..band.rows * product.outputs())?;
-                Some(Job { product, band, residual: None, result })
-            });
-            matmul::multiply(simd, jobs.collect());
-            // SAFETY: the jobs are done.
-            let mut rest = unsafe { std::slice::from_raw_parts(spare_start, spare.len()) };
             let widths = order.iter().map(|&pick| self.experts[picks[pick].expert][pass].outputs());
-            sources = widths.filter_map(|width| rest.split_off(..width)).collect();
+            let products;
+            (products, spare) = spare.split_at_mut(widths.clone().sum());
+            self.multiply(cores, (pass, norm), &groups, &values, products, (activations, scratch));
+            let mut rest = &*products;
+            values = widths.filter_map(|width| rest.split_off(..width)).collect();
         }
 
         let mut outputs = vec![&[][..]; picks.len()];
-        order.iter().zip(sources).for_each(|(&pick, output)| outputs[pick] = output);
-        result.par_chunks_mut(width).enumerate().for_each(|(row, sums)| {
-            if self.residual {
-                sums.copy_from_slice(rows[row])
-            } else {
-                sums.fill(0.0)
+        order.iter().zip(values).for_each(|(&pick, output)| outputs[pick] = output);
+        cores.rows(
+            result,
+            width,
+            width * per_row,
+            #[inline(always)]
+            |row, sums| {
+                if self.residual {
+                    sums.copy_from_slice(rows[row])
+                } else {
+                    sums.fill(0.0)
+                }
+                for pick in row * per_row..(row + 1) * per_row {
+                    math::add_scaled(sums, outputs[pick], picks[pick].weight);
+                }
+            },
+        );
+    }
+
+    /// One of the two products, of every group at once.
+    fn multiply(
+        &self,
+        cores: Cores<S>,
+        (pass, norm): (usize, Option<&Norm>),
+        groups: &[Group],
+        mut rows: &[&[f32]],
+        mut results: &mut [f32],
+        (activations, scratch): (&mut Activations, &Scratch),
+    ) {
+        let (mut sources, mut places) = (Vec::new(), Vec::new());
+        let mut last: &[&[f32]] = &[];
+        for group in groups {
+            let (own, mut bands) =
+                (rows.split_off(..group.tiled.len()).unwrap_or_default(), places.last().cloned().unwrap_or(0..0));
+            // In a step of one row, all its experts start from the same band.
+            if !own.iter().map(|row| row.as_ptr()).eq(last.iter().map(|row| row.as_ptr())) {
+                sources.extend(Source::bands(own, group.tiled));
+                bands = bands.end..sources.len();
             }
-            for pick in row * per_row..(row + 1) * per_row {
-                math::add_scaled(sums, outputs[pick], picks[pick].weight);
-            }
+            places.push(bands);
+            last = own;
+        }
+        let products = groups.iter().map(|group| &self.experts[group.expert][pass]);
+        let bands = activations.prepare(cores, &sources, norm, products.clone().map(Product::forms).sum());
+        let jobs = products.zip(groups).zip(places).filter_map(|((product, group), place)| {
+            let result = Disjoint::new(results.split_off_mut(..group.tiled.len() * product.outputs())?);
+            Some(Job { product, bands: &bands[place], residual: None, result })
         });
+        matmul::multiply(cores, &jobs.collect::<Vec<_>>(), scratch);
     }
 
     /// Each row's picks, best first and the shared expert last.
-    fn route(&self, simd: S, rows: &[&[f32]], activations: &mut Activations, scores: &mut [f32]) -> Vec<Pick> {
-        let bands = activations.prepare(simd, &rows.chunks(BAND).collect::<Vec<_>>(), Some(&self.router_norm), false);
-        let (count, width) = (self.router.outputs(), rows[0].len());
-        let scores = &mut scores[..rows.len() * count];
-        let jobs = bands.iter().zip(scores.chunks_mut(BAND * count));
+    fn route(
+        &self,
+        cores: Cores<S>,
+        rows: &[&[f32]],
+        (activations, scratch): (&mut Activations, &Scratch),
+        scores: &mut [f32],
+    ) -> Vec<Pick> {
+        let sources: Vec<_> = rows.chunks(BAND).map(|rows| Source { rows, tiled: false }).collect();
+        let bands = &activations.prepare(cores, &sources, Some(&self.router_norm), self.router.forms());
         matmul::multiply(
-            simd,
-            jobs.map(|(band, result)| Job { product: &self.router, band, residual: None, result }).collect(),
+            cores,
+            &[Job { product: &self.router, bands, residual: None, result: Disjoint::new(scores) }],
+            scratch,
         );
 
-        let per_row = self.chosen + usize::from(self.shared_score.is_some());
+        let (count, per_row) = (self.router.outputs(), self.chosen + usize::from(self.shared_score.is_some()));
         let mut picks = vec![Pick::default(); rows.len() * per_row];
-        picks.par_chunks_mut(per_row).zip(scores.par_chunks_mut(count)).enumerate().for_each(
-            |(row, (picks, scores))| {
-                self.choose(simd, scores, &mut picks[..self.chosen]);
+        cores.rows(
+            &mut picks,
+            per_row,
+            rows[0].len() + 16 * count,
+            #[inline(always)]
+            |row, picks| {
+                self.choose(cores.simd, &scores[row * count..][..count], &mut picks[..self.chosen]);
                 if let Some(weights) = &self.shared_score {
-                    let normed = &bands[row / BAND].values[row % BAND * width..][..width];
-                    let terms: Vec<f32> = normed.iter().zip(&**weights).map(|(x, weight)| x * weight).collect();
-                    let weight = math::activate(simd, Activation::Sigmoid, math::sum(&terms, |x| x));
+                    let mut terms = rows[row].to_vec();
+                    math::rms_norm(&mut terms, &self.router_norm);
+                    math::apply_gains(&mut terms, weights, 1.0);
+                    let weight = math::activate(cores.simd, Activation::Sigmoid, math::sum(&terms, |x| x));
                     picks[self.chosen] = Pick { expert: count, weight };
                 }
             },
@@ -144,14 +210,17 @@ impl<S: Simd> Mixture<S> {
         picks
     }
 
-    fn choose(&self, simd: S, scores: &mut [f32], picks: &mut [Pick]) {
+    #[inline(always)]
+    fn choose(&self, simd: S, scores: &[f32], picks: &mut [Pick]) {
         let mut ranked: Vec<usize> = (0..scores.len()).collect();
+        // Adding zero makes the two zeros tie.
         let better = |&a: &usize, &b: &usize| (scores[b] + 0.0).total_cmp(&(scores[a] + 0.0)).then(a.cmp(&b));
         ranked.select_nth_unstable_by(picks.len() - 1, better);
         ranked.truncate(picks.len());
         ranked.sort_unstable_by(better);
+        let mut scores = scores.to_vec();
         if !self.renormalize {
-            math::softmax(simd, scores);
+            math::softmax(simd, &mut scores);
         }
         let mut weights: Vec<f32> = ranked.iter().map(|&expert| scores[expert]).collect();
         if self.renormalize {

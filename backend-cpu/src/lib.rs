@@ -1,7 +1,8 @@
 //! The CPU backend: threaded kernels, with the instruction set chosen at run time.
 //!
-//! Quantized weights are multiplied in int8 and float weights in f32. A row's result has the same bits whatever rows
-//! are beside it and however many threads there are.
+//! Quantized weights are multiplied in int8 and float weights in f32, except that AMX multiplies quantized weights in
+//! bf16 for spans of more than 16 rows. A row's result has the same bits whatever other sequences are beside it and
+//! however many threads there are. Without AMX, it does not depend on how its own sequence is cut into spans either.
 //!
 //! ```
 //! use castiron_cpu::{CpuBackend, Options};
@@ -21,6 +22,7 @@ mod attention;
 mod backend;
 mod buffer;
 mod ceilings;
+mod cores;
 mod delta_net;
 mod experts;
 mod machine;
@@ -31,6 +33,7 @@ mod product;
 mod rope;
 mod simd;
 mod single;
+mod team;
 mod workspace;
 
 pub use backend::{CpuBackend, InstructionSet, Options};

@@ -110,10 +110,19 @@ pub fn add_scaled(values: &mut [f32], addends: &[f32], factor: f32) {
 #[inline(always)]
 pub fn rms_norm(row: &mut [f32], norm: &Norm) {
     for run in row.chunks_exact_mut(norm.gains.len()) {
-        let factor = (sum(run, |x| x * x) / run.len() as f32 + norm.epsilon).sqrt().recip();
-        for (value, gain) in run.iter_mut().zip(norm.gains.iter()) {
-            *value *= factor * gain;
-        }
+        apply_gains(run, &norm.gains, inverse_rms(run, norm.epsilon));
+    }
+}
+
+#[inline(always)]
+pub fn inverse_rms(values: &[f32], epsilon: f32) -> f32 {
+    (sum(values, |x| x * x) / values.len() as f32 + epsilon).sqrt().recip()
+}
+
+#[inline(always)]
+pub fn apply_gains(values: &mut [f32], gains: &[f32], factor: f32) {
+    for (value, gain) in values.iter_mut().zip(gains) {
+        *value *= factor * gain;
     }
 }
 

@@ -1,7 +1,7 @@
-//! A matmul stage: one input times some matrices, with their epilogues.
+//! Matrices times rows of activations, with their epilogues.
 //!
 //! The input is cut into bands of rows and each matrix into strips of outputs. A task multiplies one band, which stays
-//! in the second-level cache, by some neighbouring strips.
+//! in the second-level cache, by some neighbouring strips. On a tile unit it takes several bands.
 
 mod activations;
 mod block;
@@ -10,170 +10,205 @@ mod formats;
 mod grid;
 mod integer;
 mod matrix;
+mod rounding;
 mod scaled_float;
+mod stage;
+mod tiled;
 
-use std::sync::Arc;
+use std::{ops::Range, sync::Mutex};
 
-pub use activations::{Activations, Band};
-use castiron_graph::{
-    Gating, Norm, Result, Value, Vector, Weight,
-    fusion::{MatmulStage, Products},
-};
+pub use activations::{Activations, Band, Demand, Forms, Source};
+use castiron_graph::{Gating, Result, Vector};
 pub use integer::PREFETCH_BYTES;
-pub use matrix::Matrix;
-use rayon::prelude::*;
+pub use matrix::{Matrices, Matrix, Use};
+pub use stage::Matmul;
+pub use tiled::FEW_ROWS;
 
-use crate::{math, simd::Simd, workspace::Inputs};
+use crate::{
+    buffer::Buffer,
+    cores::{Cores, Disjoint},
+    math,
+    simd::Simd,
+    team::lock,
+};
 
 /// Rows in a band, over which the cost of unpacking a weight is spread.
 pub const BAND: usize = 64;
 /// Outputs in a strip: a whole number of tiles for every kernel.
 const STRIP: usize = 32;
-/// Tasks for each thread, so that one that is held up leaves its share to the others.
-const TASKS_PER_THREAD: usize = 8;
+/// Inputs in a segment, which is a whole number of blocks of every type.
+const SEGMENT: usize = 512;
+/// Tasks for each thread, so that all end at about the same time.
+const TASKS_PER_THREAD: usize = 32;
 /// Multiplications that take about as long as handing a task to another thread.
-const LEAST_TASK: usize = 1 << 16;
+const LEAST_TASK: usize = 1 << 15;
 
 /// The products of a band with a strip.
-#[repr(align(64))]
+#[derive(Clone, Copy, bytemuck::Pod, bytemuck::Zeroable)]
+#[repr(C, align(64))]
 pub struct Sums([[f32; STRIP]; BAND]);
 
-pub struct Matmul<S> {
-    input: Value,
-    norm: Option<Norm>,
-    /// One for each of the stage's outputs, with its residual.
-    products: Vec<(Product<S>, Option<Value>)>,
-}
-
 /// A matrix, and the bias on its products.
-pub struct Linear<S> {
-    pub matrix: Arc<Matrix<S>>,
+pub struct Linear<S: Simd> {
+    pub matrix: Matrix<S>,
     pub bias: Option<Vector>,
 }
 
 /// A linear map, or what a gate makes of it.
-pub struct Product<S> {
+pub struct Product<S: Simd> {
     pub linear: Linear<S>,
     pub gate: Option<(Linear<S>, Gating)>,
 }
 
-/// A product of one band.
-pub struct Job<'a, S> {
+/// A product of some bands, whose rows follow one another in the residual and the result.
+pub struct Job<'a, S: Simd> {
     pub product: &'a Product<S>,
-    pub band: &'a Band,
-    /// Added to the result, from the band's first row on.
+    pub bands: &'a [Band<'a>],
     pub residual: Option<&'a [f32]>,
-    pub result: &'a mut [f32],
+    pub result: Disjoint<'a, f32>,
 }
 
-/// Some columns of a product, for one band.
-struct Task<'a, S> {
-    product: &'a Product<S>,
-    band: &'a Band,
-    first_column: usize,
-    /// The residual, from the band's first row on.
-    residual: Option<&'a [f32]>,
-    /// These columns of each row.
-    results: Vec<&'a mut [f32]>,
+/// Some strips of a job, for some of its bands.
+struct Task<'a, S: Simd> {
+    job: &'a Job<'a, S>,
+    bands: &'a [Band<'a>],
+    first_row: usize,
+    strips: Range<usize>,
 }
 
-impl<S: Simd> Matmul<S> {
-    pub fn new(stage: MatmulStage, mut load: impl FnMut(&Arc<Weight>) -> Result<Arc<Matrix<S>>>) -> Result<Self> {
-        let mut linear = |weight: &Arc<Weight>, bias| load(weight).map(|matrix| Linear { matrix, bias });
-        let products = match stage.products {
-            Products::Separate(products) => (products.into_iter())
-                .map(|each| Ok((Product { linear: linear(&each.weight, each.bias)?, gate: None }, each.residual)))
-                .collect::<Result<_>>()?,
-            Products::Gated { gate, up, activation, .. } => {
-                let gate = Some((linear(&gate, None)?, Gating::Plain(activation)));
-                vec![(Product { linear: linear(&up, None)?, gate }, None)]
-            }
-        };
-        Ok(Self { input: stage.input, norm: stage.norm, products })
-    }
-
-    pub fn run(&self, simd: S, inputs: &Inputs, results: Vec<&mut [f32]>, activations: &mut Activations) {
-        let rows: Vec<_> = inputs.get(self.input).chunks(self.products[0].0.linear.matrix.inputs).collect();
-        let rounds = self.products.iter().any(|(product, _)| product.rounds());
-        let bands = activations.prepare(simd, &rows.chunks(BAND).collect::<Vec<_>>(), self.norm.as_ref(), rounds);
-        let mut jobs = Vec::new();
-        for ((product, residual), result) in self.products.iter().zip(results) {
-            let stride = BAND * product.outputs();
-            jobs.extend(bands.iter().zip(result.chunks_mut(stride)).enumerate().map(|(index, (band, result))| Job {
-                product,
-                band,
-                residual: residual.map(|residual| &inputs.get(residual)[index * stride..]),
-                result,
-            }));
-        }
-        multiply(simd, jobs);
-    }
-}
-
-impl<S> Product<S> {
+impl<S: Simd> Product<S> {
     pub fn outputs(&self) -> usize {
         self.linear.matrix.outputs
     }
 
-    /// Whether it reads activations rounded to int8.
-    pub fn rounds(&self) -> bool {
-        self.linear.matrix.rounds || self.gate.as_ref().is_some_and(|(gate, _)| gate.matrix.rounds)
+    /// Its matrices, the gate's last.
+    fn matrices(&self) -> impl Iterator<Item = &Matrix<S>> {
+        [&self.linear].into_iter().chain(self.gate.as_ref().map(|(gate, _)| gate)).map(|linear| &linear.matrix)
+    }
+
+    /// The forms of activations that it reads.
+    pub fn forms(&self) -> Forms {
+        self.matrices().map(|matrix| Forms { floats: !matrix.rounds, rounded: matrix.rounds }).sum()
     }
 }
 
 /// Runs the jobs together, over all threads.
-pub fn multiply<S: Simd>(simd: S, jobs: Vec<Job<S>>) {
-    let strips: usize = jobs.iter().map(|job| job.product.outputs().div_ceil(STRIP)).sum();
-    let even_share = strips / (rayon::current_num_threads() * TASKS_PER_THREAD);
-    let mut tasks = Vec::new();
-    for Job { product, band, residual, result } in jobs {
-        let task_columns = STRIP * even_share.max(LEAST_TASK.div_ceil(STRIP * band.values.len()));
-        let mut rows: Vec<_> = result.chunks_mut(product.outputs()).map(|row| row.chunks_mut(task_columns)).collect();
-        tasks.extend((0..product.outputs()).step_by(task_columns).map(|first_column| {
-            let results = rows.iter_mut().filter_map(Iterator::next).collect();
-            Task { product, band, first_column, residual, results }
-        }));
-    }
-    tasks.par_iter_mut().with_max_len(1).for_each(|task| {
-        simd.enable(
-            #[inline(always)]
-            || task.run(simd),
-        )
-    });
+pub fn multiply<S: Simd>(cores: Cores<S>, jobs: &[Job<S>], scratch: &Scratch) {
+    let tasks = divide(jobs, cores.team.members());
+    cores.run(
+        tasks.len(),
+        #[inline(always)]
+        |index, member| {
+            let (task, mut scratch) = (&tasks[index], lock(&scratch.0[member]));
+            let sums = bytemuck::cast_slice_mut(&mut scratch);
+            match cores.simd.tiles().filter(|_| task.is_tiled()) {
+                Some(tiles) => tiled::run(cores.simd, tiles, task, sums),
+                None => task.run(cores.simd, sums),
+            }
+        },
+    );
 }
 
-impl<S: Simd> Linear<S> {
-    /// The strip that starts at `column`.
-    #[inline(always)]
-    fn apply(&self, simd: S, column: usize, band: &Band, sums: &mut Sums) {
-        self.matrix.multiply(simd, column / STRIP, band, sums);
-        math::scale(sums.0[..band.rows].as_flattened_mut(), self.matrix.scale);
-        if let Some(bias) = &self.bias {
-            sums.0[..band.rows].iter_mut().for_each(|sums| math::add(sums, &bias[column..]));
+fn divide<'a, S: Simd>(jobs: &'a [Job<S>], threads: usize) -> Vec<Task<'a, S>> {
+    let mut wholes = Vec::new();
+    for job in jobs {
+        let (mut first_row, strips) = (0, 0..job.product.outputs().div_ceil(STRIP));
+        for alike in job.bands.chunk_by(|a, b| a.tiled == b.tiled) {
+            let together = if alike[0].tiled && job.product.forms().rounded { tiled::BANDS } else { 1 };
+            for bands in alike.chunks(alike.len().div_ceil(alike.len().div_ceil(together))) {
+                wholes.push(Task { job, bands, first_row, strips: strips.clone() });
+                first_row += bands.iter().map(|band| band.rows).sum::<usize>();
+            }
         }
     }
+    let even_share = wholes.iter().map(|whole| whole.strips.len()).sum::<usize>() / (threads * TASKS_PER_THREAD);
+    let tiled_share = wholes.iter().any(Task::is_tiled).then(|| tiled::strips_per_task(&wholes, threads));
+    let mut tasks = Vec::new();
+    for whole in wholes {
+        let least = LEAST_TASK.div_ceil(STRIP * whole.job.product.linear.matrix.inputs * whole.bands[0].rows);
+        let (share, end) =
+            (tiled_share.filter(|_| whole.is_tiled()).unwrap_or(even_share.max(least)), whole.strips.end);
+        tasks.extend((0..end).step_by(share).map(|start| Task { strips: start..end.min(start + share), ..whole }));
+    }
+    tasks
 }
 
 impl<S: Simd> Task<'_, S> {
+    fn is_tiled(&self) -> bool {
+        self.bands[0].tiled && self.job.product.forms().rounded
+    }
+
     #[inline(always)]
-    fn run(&mut self, simd: S) {
-        let Product { linear, gate } = self.product;
-        let (mut sums, mut gates) = (Sums([[0.0; STRIP]; BAND]), Sums([[0.0; STRIP]; BAND]));
-        let columns = self.results[0].len();
-        for start in (0..columns).step_by(STRIP) {
-            let (column, count) = (self.first_column + start, STRIP.min(columns - start));
-            linear.apply(simd, column, self.band, &mut sums);
-            if let Some((gate, gating)) = gate {
-                gate.apply(simd, column, self.band, &mut gates);
-                math::gate(simd, *gating, gates.0.as_flattened(), sums.0[..self.band.rows].as_flattened_mut());
+    fn run(&self, simd: S, sums: &mut [Sums]) {
+        let band = &self.bands[0];
+        for strip in self.strips.clone() {
+            for (matrix, sums) in self.job.product.matrices().zip(&mut *sums) {
+                matrix.multiply(simd, strip, band, sums);
             }
-            for (row, (result, sums)) in self.results.iter_mut().zip(&mut sums.0).enumerate() {
-                let sums = &mut sums[..count];
-                if let Some(residual) = self.residual {
-                    math::add(sums, &residual[row * linear.matrix.outputs + column..]);
+            self.finish(simd, strip, self.first_row..self.first_row + band.rows, sums);
+        }
+    }
+
+    /// Makes results of the sums of each of the product's matrices.
+    #[inline(always)]
+    fn finish(&self, simd: S, strip: usize, rows: Range<usize>, sums: &mut [Sums]) {
+        let Job { product: Product { linear, gate }, residual, result, .. } = self.job;
+        let (column, outputs) = (strip * STRIP, linear.matrix.outputs);
+        let (sums, gates) = sums.split_at_mut(1);
+        let sums = linear.complete(column, &mut sums[0].0[..rows.len()]);
+        if let Some((gate, gating)) = gate {
+            let gates = gate.complete(column, &mut gates[0].0[..rows.len()]);
+            math::gate(simd, *gating, gates.as_flattened(), sums.as_flattened_mut());
+        }
+        for (row, sums) in rows.zip(sums) {
+            let start = row * outputs + column;
+            // SAFETY: each strip of each row is in one task.
+            let result = unsafe { result.part(start, STRIP.min(outputs - column)) };
+            // Whole strips have a length that the compiler knows.
+            match (residual, result.first_chunk_mut::<STRIP>()) {
+                (None, Some(result)) => *result = *sums,
+                (Some(residual), Some(result)) => {
+                    math::add(sums, &residual[start..][..STRIP]);
+                    *result = *sums;
                 }
-                result[start..][..count].copy_from_slice(sums);
+                (_, None) => {
+                    math::add(sums, residual.map_or(&[], |residual| &residual[start..]));
+                    result.copy_from_slice(&sums[..result.len()]);
+                }
             }
         }
+    }
+}
+
+impl<S: Simd> Linear<S> {
+    /// Applies the matrix's scale and the bias to the sums of the strip that starts at `column`.
+    #[inline(always)]
+    fn complete<'a>(&self, column: usize, sums: &'a mut [[f32; STRIP]]) -> &'a mut [[f32; STRIP]] {
+        if self.matrix.scale != 1.0 {
+            math::scale(sums.as_flattened_mut(), self.matrix.scale);
+        }
+        if let Some(bias) = &self.bias {
+            for sums in &mut *sums {
+                math::add(sums, &bias[column..]);
+            }
+        }
+        sums
+    }
+}
+
+/// Room for each member's sums.
+pub struct Scratch(Vec<Mutex<Buffer>>);
+
+impl Scratch {
+    pub fn new<S: Simd>(cores: Cores<S>) -> Result<Self> {
+        // A tile unit's sums fill much of the second-level cache, whose sets only a huge page would use evenly.
+        let buffer = || {
+            if cores.simd.tiles().is_some() {
+                Buffer::dense(tiled::SCRATCH_BYTES)
+            } else {
+                Buffer::new(2 * size_of::<Sums>())
+            }
+        };
+        (0..cores.team.members()).map(|_| buffer().map(Mutex::new)).collect::<Result<_>>().map(Self)
     }
 }

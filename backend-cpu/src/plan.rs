@@ -1,42 +1,55 @@
 //! Compiles a graph into stages, and runs them.
 
-use std::{collections::HashMap, sync::Arc};
+use std::{collections::HashMap, ops::Range, sync::Arc};
 
 use castiron_graph::{
-    Choice, Graph, Limits, Node, Op, Progress, Result, Row, Signature, Step, StepOutput, StepSize, Value, Weight,
+    Choice, Graph, Limits, Node, Op, Progress, Readback, Result, Row, Rows, Signature, Step, StepOutput, StepSize,
+    Value,
     fusion::{self, Accepts, AttentionStage, Keys, Stage},
     host::Evaluate,
 };
-use rayon::ThreadPool;
 
 use crate::{
     attention::Cache,
     buffer::{Buffer, size},
+    cores::Cores,
     delta_net::Recurrence,
     experts::{self, Mixture},
     math,
-    matmul::{Activations, BAND, Matmul, Matrix},
+    matmul::{Activations, Demand, FEW_ROWS, Matmul, Matrices, Matrix, Scratch, Use},
     rope::Angles,
     simd::Simd,
-    single::{self, Batch},
+    single,
+    team::Team,
     workspace::Workspace,
 };
 
 #[allow(clippy::needless_update)]
 const FUSIONS: Accepts = Accepts { norm: true, epilogue: true, merged: usize::MAX, rope: true, ..Accepts::NOTHING };
 
-enum Work<S> {
-    Matmul(Matmul<S>),
+enum Work<S: Simd> {
+    Matmul(Rows, Matmul<S>),
     Attention(AttentionStage),
     DeltaNet([Value; 4], Recurrence),
-    Experts(Value, Mixture<S>),
+    Experts(Rows, Value, Mixture<S>),
+    /// An embedding that is also multiplied, and so is read from its repacked copy.
+    TiedEmbed(Matrix<S>),
     Single(Node),
 }
 
+/// The step in hand.
+pub struct Batch<'a> {
+    pub signature: Signature,
+    pub step: &'a Step,
+    pub rows: Vec<Row<'a>>,
+    /// The rows of each span.
+    pub spans: Vec<Range<usize>>,
+}
+
 /// A compiled graph. Of the weights as they were given, it keeps only those that it reads in place.
-pub struct Program<S> {
+pub struct Program<S: Simd> {
     simd: S,
-    pool: Arc<ThreadPool>,
+    team: Arc<Team>,
     signature: Signature,
     guarded: bool,
     /// Each with its outputs.
@@ -44,6 +57,7 @@ pub struct Program<S> {
     result: Value,
     workspace: Workspace,
     activations: Activations,
+    scratch: Scratch,
     angles: Angles,
     caches: HashMap<Value, Cache>,
     /// What a stage keeps between its passes.
@@ -53,108 +67,144 @@ pub struct Program<S> {
 impl<S: Simd> Program<S> {
     pub fn new(
         simd: S,
-        pool: &Arc<ThreadPool>,
+        team: &Arc<Team>,
         graph: &Graph,
         signature: Signature,
         limits: &Limits,
         progress: Progress,
     ) -> Result<Self> {
-        let (mut widest_input, mut bands, mut spare) = (0, limits.rows.div_ceil(BAND), 0);
-        let (mut angles, mut caches, mut weight_bytes) = (Angles::default(), HashMap::new(), HashMap::new());
+        let (mut demand, mut spare_width, mut weights) = (Demand::default(), 0, Vec::new());
+        let (mut angles, mut caches, cores) = (Angles::default(), HashMap::new(), Cores { simd, team });
         for (value, node) in graph.values() {
             match &node.op {
-                Op::Embed(_) => continue,
+                Op::Matmul(_, weight) => {
+                    demand.allow(limits.rows, limits.rows / FEW_ROWS, weight.inputs());
+                    weights.push((weight, Use::Plain));
+                }
                 Op::Rope(_, rope) => angles.add(rope, limits.rows)?,
                 Op::Attention { shape, .. } => _ = caches.insert(value, Cache::new(*shape, limits)?),
-                Op::DeltaNet { net, .. } => spare = spare.max(size([limits.rows, net.shape.mixed_width()])),
+                Op::DeltaNet { net, .. } => spare_width = spare_width.max(net.shape.mixed_width()),
                 Op::Experts(_, experts) => {
-                    bands = bands.max(experts::most_bands(experts, limits.rows));
-                    spare = spare.max(size([limits.rows, experts::spare_width(experts)]));
+                    experts::allow(experts, limits.rows, &mut demand);
+                    spare_width = spare_width.max(experts::spare_width(experts));
+                    weights.extend(experts::weights(experts));
                 }
                 _ => (),
-            }
-            for weight in node.op.weights() {
-                widest_input = widest_input.max(weight.inputs());
-                weight_bytes.insert(Arc::as_ptr(weight), weight.bytes().len() as u64);
             }
         }
         let fused = fusion::fuse(graph, FUSIONS);
         let workspace = Workspace::new(graph, &fused, limits)?;
-        let activations = Activations::new(limits.rows, bands, widest_input)?;
-        let spare = Buffer::new(size([spare, size_of::<f32>()]))?;
+        let (activations, scratch) = (Activations::new(simd, demand)?, Scratch::new(cores)?);
+        let spare = Buffer::dense(size([limits.rows, spare_width, size_of::<f32>()]))?;
+        let matrices = Matrices::load(cores, &weights, progress)?;
 
-        let (mut matrices, mut loaded, total) = (HashMap::new(), 0, weight_bytes.values().sum());
-        let mut load = |weight: &Arc<Weight>, exact: bool| {
-            if let Some(matrix) = matrices.get(&(Arc::as_ptr(weight), exact)) {
-                return Ok(Arc::clone(matrix));
-            }
-            let matrix = Arc::new(pool.install(|| if exact { Matrix::exact(weight) } else { Matrix::new(weight) })?);
-            matrices.insert((Arc::as_ptr(weight), exact), matrix.clone());
-            loaded += weight_bytes.remove(&Arc::as_ptr(weight)).unwrap_or(0);
-            progress(loaded, total);
-            Ok(matrix)
-        };
         let compile = |stage: Stage| {
             let outputs = stage.outputs();
-            let work = match stage {
-                Stage::Matmul(stage) => Work::Matmul(Matmul::new(stage, |weight| load(weight, false))?),
-                Stage::Attention(stage) => Work::Attention(stage),
-                Stage::Single(value) => match &graph.node(value).op {
-                    Op::DeltaNet { mixed, gate, decay, strength, net } => {
-                        Work::DeltaNet([*mixed, *gate, *decay, *strength], Recurrence::new(net, limits)?)
-                    }
-                    Op::Experts(x, experts) => Work::Experts(*x, Mixture::new(experts, &mut load)?),
-                    _ => Work::Single(graph.node(value).clone()),
-                },
+            let node = graph.node(outputs[0]);
+            let work = match (stage, &node.op) {
+                (Stage::Matmul(stage), _) => Work::Matmul(node.rows, Matmul::new(stage, &matrices)),
+                (Stage::Attention(stage), _) => Work::Attention(stage),
+                (_, Op::DeltaNet { mixed, gate, decay, strength, net }) => {
+                    Work::DeltaNet([*mixed, *gate, *decay, *strength], Recurrence::new(net, limits)?)
+                }
+                (_, Op::Experts(x, experts)) => Work::Experts(node.rows, *x, Mixture::new(experts, &matrices)),
+                (_, Op::Embed(table)) => {
+                    matrices.find(table, Use::Plain).map_or(Work::Single(node.clone()), Work::TiedEmbed)
+                }
+                _ => Work::Single(node.clone()),
             };
             Ok((work, outputs))
         };
         let stages = fused.into_iter().map(compile).collect::<Result<_>>()?;
-        let (pool, guarded, result) = (pool.clone(), limits.guarded, graph.result()?);
-        Ok(Self { simd, pool, signature, guarded, stages, result, workspace, activations, angles, caches, spare })
+        let (team, guarded, result) = (team.clone(), limits.guarded, graph.result()?);
+        Ok(Self {
+            simd,
+            team,
+            signature,
+            guarded,
+            stages,
+            result,
+            workspace,
+            activations,
+            scratch,
+            angles,
+            caches,
+            spare,
+        })
     }
+}
 
-    fn run(&mut self, step: &Step, size: StepSize) -> Result<StepOutput> {
-        let Self { simd, signature, .. } = *self;
-        let rows: Vec<Row> = step.rows(signature.input_width).collect();
-        let batch = Batch { signature, step, rows: &rows };
-        // Stages write through slices, so none can reach beyond its buffers, and the guard need only poison them.
+impl<S: Simd> Evaluate for Program<S> {
+    fn evaluate(&mut self, step: &Step, size: StepSize) -> Result<StepOutput> {
+        let (cores, batch) = (Cores { simd: self.simd, team: &self.team }, Batch::new(self.signature, step));
+        let [all_tiled, outputs_tiled] = [Rows::All, Rows::Outputs].map(|rows| batch.tiled(self.simd, rows));
+        let tiled = |rows: &Rows| if *rows == Rows::All { &all_tiled[..] } else { &outputs_tiled };
+        // Every write is checked against its buffer, so the guard need only poison them.
         if self.guarded {
             self.workspace.poison();
         }
         self.angles.forget();
         for (work, outputs) in &mut self.stages {
             let Some((inputs, mut results)) = self.workspace.split(outputs, size) else { continue };
+            let (room, spare) = ((&mut self.activations, &self.scratch), self.spare.floats());
             match work {
-                Work::Matmul(stage) => stage.run(simd, &inputs, results, &mut self.activations),
+                Work::Matmul(rows, stage) => stage.run(cores, &inputs, tiled(rows), results, room),
                 Work::Attention(stage) => {
                     let owner = if let Keys::Shared(owner) = stage.keys { owner } else { stage.output };
                     let cache = self.caches.get_mut(&owner).expect("every attention node has a cache");
-                    cache.attend(simd, stage, &rows, &inputs, results[0], &mut self.angles)?
+                    cache.attend(cores, stage, &batch, &inputs, results[0], &mut self.angles)?
                 }
                 Work::DeltaNet(values, net) => {
-                    net.run(simd, &rows, values.map(|value| inputs.get(value)), results[0], self.spare.floats())
+                    net.run(cores, &batch, values.map(|value| inputs.get(value)), results[0], spare)
                 }
-                Work::Experts(x, mixture) => {
-                    mixture.run(simd, inputs.get(*x), results[0], &mut self.activations, self.spare.floats())
+                Work::Experts(rows, x, mixture) => {
+                    mixture.run(cores, inputs.get(*x), tiled(rows), results[0], room, spare)
                 }
-                Work::Single(node) => single::run(simd, node, batch, &inputs, results[0], &mut self.angles),
+                Work::TiedEmbed(table) => {
+                    single::embed(cores, &batch, results[0], |token, row| table.decode_row(token, row))
+                }
+                Work::Single(node) => single::run(cores, node, &batch, &inputs, results[0], &mut self.angles),
             }
         }
-        Ok(signature.read_back(step, self.workspace.get(self.result, size), |row, logits| {
-            let token = row.span.sampling.token(logits, row.position);
-            let logprob = simd.enable(
-                #[inline(always)]
-                || math::log_probability(simd, logits, token as usize),
-            );
-            Choice { token, logprob }
-        }))
+        Ok(batch.read_back(cores, self.workspace.get(self.result, size)))
     }
 }
 
-impl<S: Simd> Evaluate for Program<S> {
-    fn evaluate(&mut self, step: &Step, size: StepSize) -> Result<StepOutput> {
-        // Once for the whole step: forking costs several times less from within the pool.
-        self.pool.clone().install(|| self.run(step, size))
+impl<'a> Batch<'a> {
+    fn new(signature: Signature, step: &'a Step) -> Self {
+        let mut end = 0;
+        let spans = step.spans.iter().map(|span| {
+            let start = end;
+            end += span.input.rows(signature.input_width);
+            start..end
+        });
+        Self { signature, step, rows: step.rows(signature.input_width).collect(), spans: spans.collect() }
+    }
+
+    /// Whether each row goes to the tile unit. That depends on its own span alone, as its bits must.
+    fn tiled<S: Simd>(&self, simd: S, rows: Rows) -> Vec<bool> {
+        let spans = self.step.spans.iter().zip(&self.spans);
+        let counts = spans.map(|(span, all)| if rows == Rows::All { all.len() } else { span.outputs });
+        counts.flat_map(|count| std::iter::repeat_n(count > FEW_ROWS && simd.tiles().is_some(), count)).collect()
+    }
+
+    fn read_back<S: Simd>(&self, cores: Cores<S>, result: &[f32]) -> StepOutput {
+        let Signature { result_rows, result_width, .. } = self.signature;
+        let (rows, values): (Vec<_>, Vec<_>) =
+            self.signature.output_rows(self.step, result, result_rows, result_width).unzip();
+        if self.step.readback == Readback::Values {
+            return StepOutput { values: values.concat(), choices: Vec::new() };
+        }
+        let mut choices = vec![Choice { token: 0, logprob: 0.0 }; rows.len()];
+        cores.each(
+            &mut choices,
+            result_width,
+            #[inline(always)]
+            |index, choice| {
+                let token = rows[index].span.sampling.token(values[index], rows[index].position);
+                *choice = Choice { token, logprob: math::log_probability(cores.simd, values[index], token as usize) };
+            },
+        );
+        StepOutput { values: Vec::new(), choices }
     }
 }

@@ -30,6 +30,7 @@ pub fn accumulate<S: Simd>(
         done += match rows - done {
             1 => tile::<S, 1>(simd, depth, left, right, sums),
             2 => tile::<S, 2>(simd, depth, left, right, sums),
+            8 | 13.. if S::REGISTERS >= 32 => tile::<S, 8>(simd, depth, left, right, sums),
             3 | 5 => tile::<S, 3>(simd, depth, left, right, sums),
             4 | 7 | 8 => tile::<S, 4>(simd, depth, left, right, sums),
             _ => tile::<S, 6>(simd, depth, left, right, sums),

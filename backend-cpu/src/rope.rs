@@ -1,9 +1,15 @@
 //! Rotary position embedding.
 
 use castiron_graph::{Error, Pairing, Result, Rope, Row};
-use rayon::prelude::*;
 
-use crate::buffer::{reserve, size};
+use crate::{
+    buffer::{reserve, size},
+    cores::Cores,
+    simd::Simd,
+};
+
+/// A sine or a cosine costs about as much as light arithmetic on this many values.
+const ANGLE_COST: usize = 64;
 
 /// The sines and cosines of a step's rows for each of a graph's RoPEs, which its layers share.
 #[derive(Default)]
@@ -46,12 +52,13 @@ impl Angles {
         self.0.iter_mut().for_each(|table| table.values.clear());
     }
 
-    pub fn rotation(&mut self, rope: &Rope, rows: &[Row]) -> Rotation<'_> {
+    pub fn rotation<S: Simd>(&mut self, cores: Cores<S>, rope: &Rope, rows: &[Row]) -> Rotation<'_> {
         let index = self.index(rope).expect("the plan added every RoPE");
         let (Table { rope, values }, pairs) = (&mut self.0[index], rope.frequencies.len());
         if values.len() != rows.len() * 2 * pairs {
             values.resize(rows.len() * 2 * pairs, 0.0);
-            values.par_chunks_mut(2 * pairs).zip(rows).for_each(|(values, row)| {
+            cores.rows(values, 2 * pairs, 2 * pairs * ANGLE_COST, |index, values| {
+                let row = rows[index];
                 let ((cosines, sines), gain) = (values.split_at_mut(pairs), f64::from(rope.gain));
                 for ((cosine, sine), frequency) in
                     cosines.iter_mut().zip(sines).zip(&**rope.frequencies_for(row.span.long))

@@ -5,12 +5,20 @@
 //! Loops over single elements need no more than that, as the compiler vectorises them.
 
 #[cfg(target_arch = "x86_64")]
+mod amx;
+#[cfg(target_arch = "x86_64")]
 mod avx2;
 #[cfg(target_arch = "x86_64")]
 mod avx512;
+#[cfg(target_arch = "aarch64")]
+mod neon;
 mod portable;
+mod tiles;
 
+#[cfg(target_arch = "aarch64")]
+pub use neon::Neon;
 pub use portable::Portable;
+pub use tiles::{NoTiles, Square, Tiles};
 #[cfg(target_arch = "x86_64")]
 pub use {avx2::Avx2, avx512::Avx512};
 
@@ -35,6 +43,8 @@ impl<const LEN: usize> Table<LEN> {
 pub trait Simd: Copy + Send + Sync + 'static {
     /// The 32-bit lanes in a vector: at most 16.
     const LANES: usize;
+    /// The vectors that a kernel can keep in registers.
+    const REGISTERS: usize;
     /// Whether a multiplication and an addition are one instruction.
     const FUSED: bool;
     /// Whether [`dot`](Self::dot) reads 8-bit codes as signed. Narrower codes are always unsigned.
@@ -44,6 +54,14 @@ pub trait Simd: Copy + Send + Sync + 'static {
     type Floats: Copy;
     /// An i32, or four bytes, in each lane.
     type Words: Copy;
+    /// The kind of matrix unit that may come with it.
+    type Tiles: Tiles<Self>;
+
+    /// The matrix unit, if there is one and it may be used.
+    #[inline(always)]
+    fn tiles(self) -> Option<Self::Tiles> {
+        None
+    }
 
     /// Runs `kernel`, which must be `#[inline(always)]`, with this set's instructions.
     fn enable<R>(self, kernel: impl FnOnce() -> R) -> R;
@@ -52,6 +70,8 @@ pub trait Simd: Copy + Send + Sync + 'static {
     fn load(self, values: &[f32]) -> Self::Floats;
     fn load_f16(self, bytes: &[u8]) -> Self::Floats;
     fn store(self, vector: Self::Floats, values: &mut [f32]);
+    /// Rounds to the nearest.
+    fn store_f16(self, vector: Self::Floats, bytes: &mut [u8]);
     fn mul(self, a: Self::Floats, b: Self::Floats) -> Self::Floats;
     /// `a * b + c`.
     fn mul_add(self, a: Self::Floats, b: Self::Floats, c: Self::Floats) -> Self::Floats;
@@ -84,12 +104,12 @@ pub trait Simd: Copy + Send + Sync + 'static {
     /// Replaces each half of each lane, modulo the table's length, with its entry.
     fn gather_pairs<const LEN: usize>(self, table: &Table<LEN>, indices: Self::Words) -> Self::Words;
 
-    /// In each lane, the sum of the products of its codes with the same activations.
+    /// In each lane, `start` plus the products of its codes with the same activations.
     ///
     /// There are four or eight words of each. A code has `bits` bits, and an activation is an i8 other than -128.
-    fn dot(self, bits: u32, codes: &[Self::Words], activations: &[i32]) -> Self::Words;
+    fn dot(self, bits: u32, start: Self::Words, codes: &[Self::Words], activations: &[i32]) -> Self::Words;
 
-    /// Asks for the cache line at an address, which need not be valid.
+    /// Asks for a line to be brought to the second-level cache. The address need not be valid.
     #[inline(always)]
     fn prefetch(self, _address: *const u8) {}
 
@@ -111,7 +131,7 @@ pub trait Simd: Copy + Send + Sync + 'static {
 }
 
 /// Implements methods of [`Simd`] whose bodies are intrinsics.
-#[cfg(target_arch = "x86_64")]
+#[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
 macro_rules! intrinsics {
     ($(fn $name:ident($($argument:ident: $type:ty),*) $(-> $result:ty)? $body:block)*) => {$(
         #[inline(always)]
@@ -122,5 +142,5 @@ macro_rules! intrinsics {
         }
     )*};
 }
-#[cfg(target_arch = "x86_64")]
+#[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
 use intrinsics;

@@ -56,7 +56,7 @@ impl Workspace {
         let places = (graph.nodes().iter().zip(arena.offsets))
             .map(|(node, offset)| Place { start: offset / size_of::<f32>(), rows: node.rows, width: node.width })
             .collect();
-        Ok(Self { buffer: Buffer::new(arena.bytes)?, places })
+        Ok(Self { buffer: Buffer::dense(arena.bytes)?, places })
     }
 
     /// Makes any value that is read before it is written show.

@@ -2,7 +2,7 @@
 
 use std::sync::{Arc, Mutex};
 
-use castiron_cpu::{CpuBackend, Options};
+use castiron_cpu::{CpuBackend, InstructionSet, Options};
 use castiron_graph::{
     Backend, CacheType, Error, Graph, Input, Limits, Pairing, Step, WeightType,
     conformance::{
@@ -12,8 +12,9 @@ use castiron_graph::{
     reference::Reference,
 };
 
+/// Without AMX, which rounds long spans in another way.
 fn backend(threads: usize) -> CpuBackend {
-    CpuBackend::new(&Options { threads: Some(threads), ..Options::default() }).unwrap()
+    CpuBackend::new(&Options { threads: Some(threads), instruction_set: Some(InstructionSet::Avx512) }).unwrap()
 }
 
 fn run(backend: &dyn Backend, graph: &Graph, steps: &[Step]) -> Vec<f32> {

@@ -31,6 +31,16 @@ fn avx512() {
 }
 
 #[test]
+fn amx() {
+    assert_passes(&conformance::cases(), InstructionSet::Amx, 3);
+}
+
+#[test]
+fn neon() {
+    assert_passes(&conformance::cases(), InstructionSet::Neon, 2);
+}
+
+#[test]
 #[ignore = "needs 2 GB of memory"]
 fn indices_beyond_32_bits() {
     let best = CpuBackend::new(&Options::default()).unwrap();

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use castiron_cpu::{CpuBackend, Options};
+use castiron_cpu::{CpuBackend, InstructionSet, Options};
 use castiron_graph::{
     Activation, Attention, Backend, CacheType, DeltaNet, DeltaShape, Expert, Experts, Gating, Graph, HeadOrder, Input,
     LongRope, Norm, Pairing, Result, Rope, Router, SharedExpert, Sharpening, Span, StateSlots, Step, Value, Vector,
@@ -11,7 +11,7 @@ use castiron_graph::{
 };
 
 const WIDTH: usize = 96;
-const ROWS: usize = 200;
+const ROWS: usize = 600;
 
 fn vector(len: usize, seed: u64) -> Vector {
     random_rows(1, len, seed).into()
@@ -76,12 +76,20 @@ fn check(layer: impl Fn(&mut Graph, Value) -> Result<Value>) {
     let results = [(1, ROWS), (7, 25), (2, 2), (3, 1)].map(|(threads, rows)| {
         let step = |(index, values): (usize, &[f32])| {
             let state = StateSlots { read: index as u32 / 2 % 2, write: (index as u32).div_ceil(2) % 2 };
-            let span = Span::new(Input::Values(values.into()), index * rows, vec![3, 1, 0, 2], rows);
+            let span = Span::new(
+                Input::Values(values.into()),
+                index * rows,
+                (0..10).map(|page| page * 7 % 10).collect(),
+                rows,
+            );
             Step { spans: vec![Span { state, long: true, ..span }], ..Step::default() }
         };
         let steps = values.chunks(rows * WIDTH).enumerate().map(step).collect();
         let trial = Trial::new(graph.clone(), CacheType::F16, steps).unwrap();
-        let backend = CpuBackend::new(&Options { threads: Some(threads), ..Options::default() }).unwrap();
+        // AMX rounds long spans in another way.
+        let backend =
+            CpuBackend::new(&Options { threads: Some(threads), instruction_set: Some(InstructionSet::Avx512) })
+                .unwrap();
         let outcome = trial.run(&backend);
         assert!(outcome.passed(), "{rows} rows: {outcome}");
         let mut plan = backend.compile(&graph, &trial.limits, &|_, _| ()).unwrap();

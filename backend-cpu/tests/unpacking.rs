@@ -16,7 +16,7 @@ fn assert_reads_back(weight_type: WeightType, blocks: Vec<u8>, inputs: usize) {
     let graph = matmul_graph(&weight).unwrap();
     let identity: Vec<f32> = (0..inputs * inputs).map(|at| f32::from(at / inputs == at % inputs)).collect();
 
-    for set in [InstructionSet::Portable, InstructionSet::Avx2, InstructionSet::Avx512] {
+    for set in [InstructionSet::Portable, InstructionSet::Neon, InstructionSet::Avx2, InstructionSet::Avx512] {
         let backend = CpuBackend::new(&Options { threads: Some(1), instruction_set: Some(set) }).unwrap();
         let mut plan = backend.compile(&graph, &Limits::for_rows(inputs), &|_, _| ()).unwrap();
         let columns = plan.run(&Step::from_rows(identity.clone(), inputs)).unwrap().values;

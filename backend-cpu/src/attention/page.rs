@@ -31,6 +31,16 @@ impl Side {
             Self::Values => position * width + dimension,
         }
     }
+
+    /// Writes a group of a position's dimensions.
+    #[inline(always)]
+    fn put<T: Copy>(self, elements: &mut [T], position: usize, group: usize, width: usize, values: [T; GROUP]) {
+        let elements = &mut elements[self.index(position, group * GROUP, width)..];
+        match self {
+            Self::Keys => (0..GROUP).for_each(|dimension| elements[dimension * PAGE_POSITIONS] = values[dimension]),
+            Self::Values => elements[..GROUP].copy_from_slice(&values),
+        }
+    }
 }
 
 /// A cache type. `width` is a padded head's, and `bytes` is one side of a page.
@@ -39,22 +49,21 @@ pub trait Stored {
     const GROUP_BYTES: usize;
 
     /// Writes a padded head, and says whether the type can hold it.
-    fn store(bytes: &mut [u8], side: Side, position: usize, head: &[f32]) -> bool;
+    fn store<S: Simd>(simd: S, bytes: &mut [u8], side: Side, position: usize, head: &[f32]) -> bool;
 
     /// Loads from an element on, along its line.
     fn load<S: Simd>(simd: S, bytes: &[u8], side: Side, position: usize, dimension: usize, width: usize) -> Pair<S>;
 }
 
 macro_rules! stored_floats {
-    ($($type:ty),*) => {$(
+    ($($type:ty => $narrow:ident),*) => {$(
         impl Stored for $type {
             const GROUP_BYTES: usize = 2 * GROUP;
 
             #[inline(always)]
-            fn store(bytes: &mut [u8], side: Side, position: usize, head: &[f32]) -> bool {
-                let elements = bytes.as_chunks_mut().0;
-                for (dimension, &value) in head.iter().enumerate() {
-                    elements[side.index(position, dimension, head.len())] = Self::from_f32(value).to_le_bytes();
+            fn store<S: Simd>(simd: S, bytes: &mut [u8], side: Side, position: usize, head: &[f32]) -> bool {
+                for (group, values) in head.as_chunks().0.iter().enumerate() {
+                    side.put(bytes.as_chunks_mut().0, position, group, head.len(), $narrow(simd, values));
                 }
                 Self::from_f32(largest_magnitude(head)).is_finite()
             }
@@ -69,14 +78,32 @@ macro_rules! stored_floats {
     )*};
 }
 
-stored_floats!(f16, bf16);
+stored_floats!(f16 => narrow_to_f16, bf16 => narrow_to_bf16);
+
+#[inline(always)]
+fn narrow_to_f16<S: Simd>(simd: S, values: &[f32; GROUP]) -> [[u8; 2]; GROUP] {
+    let mut elements = [[0; 2]; GROUP];
+    for start in (0..GROUP).step_by(S::LANES) {
+        simd.store_f16(simd.load(&values[start..]), elements[start..].as_flattened_mut());
+    }
+    elements
+}
+
+#[inline(always)]
+fn narrow_to_bf16<S: Simd>(_: S, values: &[f32; GROUP]) -> [[u8; 2]; GROUP] {
+    let mut elements = [[0; 2]; GROUP];
+    for (element, &value) in elements.iter_mut().zip(values) {
+        *element = bf16::from_f32(value).to_le_bytes();
+    }
+    elements
+}
 
 /// The codes, and then for each group of dimensions the f16 scale of every position.
 impl Stored for i8 {
     const GROUP_BYTES: usize = GROUP + 2;
 
     #[inline(always)]
-    fn store(bytes: &mut [u8], side: Side, position: usize, head: &[f32]) -> bool {
+    fn store<S: Simd>(_: S, bytes: &mut [u8], side: Side, position: usize, head: &[f32]) -> bool {
         let (codes, scales) = bytes.split_at_mut(head.len() * PAGE_POSITIONS);
         let mut holds = true;
         for (group, values) in head.chunks_exact(GROUP).enumerate() {
@@ -84,9 +111,11 @@ impl Stored for i8 {
             holds &= scale.is_finite();
             scales.as_chunks_mut().0[group * PAGE_POSITIONS + position] = scale.to_le_bytes();
             let inverse = scale.to_f32().recip();
-            for (dimension, value) in (group * GROUP..).zip(values) {
-                codes[side.index(position, dimension, head.len())] = (value * inverse).round_ties_even() as i8 as u8;
+            let mut rounded = [0; GROUP];
+            for (code, value) in rounded.iter_mut().zip(values) {
+                *code = (value * inverse).round_ties_even() as i8 as u8;
             }
+            side.put(codes, position, group, head.len(), rounded);
         }
         holds
     }

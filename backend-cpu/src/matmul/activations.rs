@@ -1,146 +1,262 @@
-//! The rows that a stage multiplies: normed, and for quantized weights rounded to int8.
-//!
-//! Rounding has a scale for every 32 values, and its error grows with the largest of them. So a few runs with outliers
-//! make most of a row's error, and those are given a second run that holds what the first one lost.
+//! The rows that a stage multiplies: normed, gathered into bands, and in the forms that its kernels read.
+
+use std::{iter::Sum, mem, ops::Add};
 
 use castiron_graph::{Norm, Result};
-use rayon::prelude::*;
 
-use super::BAND;
+use super::{
+    BAND, SEGMENT,
+    rounding::{RUN, Run, outlier_scale},
+};
 use crate::{
-    buffer::{reserve, size},
-    math::{self, ROUNDER},
-    simd::Simd,
+    buffer::{Buffer, size},
+    cores::Cores,
+    math,
+    simd::{Simd, Square, Tiles},
 };
 
-/// The values in a [`Run`].
-pub const RUN: usize = 32;
+/// The runs of one row in a segment.
+const COLUMNS: usize = SEGMENT / RUN;
 
-/// A run is refined if its largest value is this many times the geometric mean of those in its row. On SmolLM2-135M,
-/// this leaves a quarter of the KL divergence for under a tenth more time; lower values trade more time for less.
-const OUTLIER: f32 = 2.5;
+/// What some kernels read.
+#[derive(Clone, Copy, Default)]
+pub struct Forms {
+    pub floats: bool,
+    /// Int8, or for a tile unit bf16.
+    pub rounded: bool,
+}
 
-/// Neighbouring values of one row, as `scale * codes`.
+impl Add for Forms {
+    type Output = Self;
+
+    fn add(self, other: Self) -> Self {
+        Self { floats: self.floats || other.floats, rounded: self.rounded || other.rounded }
+    }
+}
+
+impl Sum for Forms {
+    fn sum<I: Iterator<Item = Self>>(all: I) -> Self {
+        all.fold(Self::default(), Self::add)
+    }
+}
+
+/// Rows that become one band.
 #[derive(Clone, Copy)]
-pub struct Run {
-    /// Four i8 to a word.
-    pub codes: [i32; RUN / 4],
-    pub scale: f32,
-    /// The sum of all codes and that of the second half, which the weights' offsets multiply.
-    pub sums: [f32; 2],
-    /// The row within the band.
-    pub row: u32,
+pub struct Source<'a> {
+    /// At most [`BAND`].
+    pub rows: &'a [&'a [f32]],
+    /// Whether they go to the tile unit.
+    pub tiled: bool,
 }
 
-impl Run {
-    #[inline(always)]
-    fn round(values: &[f32; RUN], row: usize) -> Self {
-        let largest = math::largest_magnitude(values);
-        let inverse = if largest > 1e-36 { 127.0 / largest } else { 0.0 };
-        let (mut codes, mut rounded) = ([0i8; RUN], [0.0; RUN]);
-        for index in 0..RUN {
-            let shifted = values[index] * inverse + ROUNDER;
-            (codes[index], rounded[index]) = (shifted.to_bits() as i8, shifted - ROUNDER);
-        }
-        let sums = [math::sum(&rounded, |x| x), math::sum(&rounded[RUN / 2..], |x| x)];
-        Self { codes: bytemuck::cast(codes), scale: largest / 127.0, sums, row: row as u32 }
-    }
-
-    /// What rounding took from `values`.
-    #[inline(always)]
-    fn remainder(&self, values: &[f32; RUN]) -> [f32; RUN] {
-        let (mut remainder, codes) = (*values, bytemuck::cast::<_, [i8; RUN]>(self.codes));
-        for index in 0..RUN {
-            remainder[index] -= f32::from(codes[index]) * self.scale;
-        }
-        remainder
+impl<'a> Source<'a> {
+    /// Divides rows into bands, given whether each goes to the tile unit.
+    pub fn bands(mut rows: &'a [&'a [f32]], tiled: &[bool]) -> Vec<Self> {
+        let bands = tiled.chunk_by(PartialEq::eq).flat_map(|alike| alike.chunks(BAND));
+        bands.filter_map(|band| Some(Self { rows: rows.split_off(..band.len())?, tiled: band[0] })).collect()
     }
 }
 
-/// Up to [`BAND`] rows, ready for either kind of kernel.
-pub struct Band {
+/// Up to [`BAND`] rows, ready for the kernels. A form that none reads is empty.
+pub struct Band<'a> {
     pub rows: usize,
-    /// The rows, one after another.
-    pub values: Vec<f32>,
-    /// The runs of every row at the first 32 columns, then those at the next.
-    runs: Vec<Run>,
-    /// Where each column of runs starts, and where the last ends.
-    starts: Vec<usize>,
+    pub tiled: bool,
+    /// The first segment of every row, then the next.
+    pub floats: &'a [f32],
+    /// For each 32 columns, the runs of every row.
+    pub runs: Vec<&'a [Run]>,
+    /// For each segment and each 32 rows, a square for every 32 columns. Rows beyond the last hold anything.
+    pub squares: &'a [Square],
 }
 
-impl Band {
-    /// The runs at columns `32 * column` and on.
-    #[inline(always)]
-    pub fn runs(&self, column: usize) -> &[Run] {
-        &self.runs[self.starts[column]..self.starts[column + 1]]
-    }
+/// The most that any stage prepares at once, in segments of one row.
+#[derive(Clone, Copy, Default)]
+pub struct Demand {
+    segments: usize,
+    /// With each band padded to whole squares.
+    padded: usize,
+}
 
-    #[inline(always)]
-    fn fill(&mut self, rows: &[&[f32]], norm: Option<&Norm>) {
-        self.rows = rows.len();
-        self.values.clear();
-        rows.iter().for_each(|row| self.values.extend_from_slice(row));
-        if let Some(norm) = norm {
-            math::rms_norm(&mut self.values, norm);
-        }
-    }
-
-    #[inline(always)]
-    fn round(&mut self, columns: usize) {
-        let values = self.values.as_chunks::<RUN>().0;
-        let mut outlier_scales = [0.0; BAND];
-        for (outlier_scale, row) in outlier_scales.iter_mut().zip(values.chunks_exact(columns)) {
-            // The bits of a float are close to its logarithm.
-            let mut bits = 0;
-            for values in row {
-                bits += u64::from(math::largest_magnitude(values).to_bits());
-            }
-            *outlier_scale = f32::from_bits((bits / columns as u64) as u32) * OUTLIER / 127.0;
-        }
-        self.runs.clear();
-        self.starts.truncate(1);
-        for column in 0..columns {
-            for (row, &outlier_scale) in outlier_scales[..self.rows].iter().enumerate() {
-                let values = &values[row * columns + column];
-                let run = Run::round(values, row);
-                self.runs.push(run);
-                if run.scale > outlier_scale {
-                    self.runs.push(Run::round(&run.remainder(values), row));
-                }
-            }
-            self.starts.push(self.runs.len());
-        }
+impl Demand {
+    /// Allows for `rows` in `lists`, each of which is divided into bands of its own.
+    pub fn allow(&mut self, rows: usize, lists: usize, width: usize) {
+        let segments = |rows| size([rows, width.div_ceil(SEGMENT)]);
+        self.segments = self.segments.max(segments(rows));
+        self.padded = self.padded.max(segments(size([lists, Square::SIDE]).saturating_add(rows)));
     }
 }
 
 /// Room for the input of any stage of a plan.
-pub struct Activations(Vec<Band>);
+pub struct Activations {
+    floats: Buffer,
+    runs: Buffer,
+    squares: Buffer,
+}
+
+/// What a row's segments need to know of the whole row.
+#[derive(Clone, Copy, Default)]
+struct Measures {
+    /// The inverse of its root mean square.
+    factor: f32,
+    outlier_scale: f32,
+}
+
+/// One segment of one band, to be filled.
+struct Piece<'a, 'b> {
+    rows: &'b [&'b [f32]],
+    measures: &'b [Measures],
+    start: usize,
+    floats: &'b mut [f32],
+    room: &'a mut [Run],
+    runs: &'b mut [&'a [Run]],
+    squares: &'b mut [Square],
+}
 
 impl Activations {
-    pub fn new(rows: usize, bands: usize, width: usize) -> Result<Self> {
-        let (band_rows, columns) = (rows.min(BAND), width / RUN);
-        let band = |_| {
-            let (values, runs) = (reserve(size([band_rows, width]))?, reserve(size([2, band_rows, columns]))?);
-            let mut starts = reserve(columns + 1)?;
-            starts.push(0);
-            Ok(Band { rows: 0, values, runs, starts })
-        };
-        (0..bands).map(band).collect::<Result<_>>().map(Self)
+    pub fn new<S: Simd>(simd: S, demand: Demand) -> Result<Self> {
+        let squares = if simd.tiles().is_some() { demand.padded.div_ceil(Square::SIDE) } else { 0 };
+        Ok(Self {
+            floats: Buffer::dense(size([demand.segments, SEGMENT, size_of::<f32>()]))?,
+            runs: Buffer::new(size([demand.segments, 2 * COLUMNS, size_of::<Run>()]))?,
+            squares: Buffer::dense(size([squares, COLUMNS, size_of::<Square>()]))?,
+        })
     }
 
-    /// Makes a band of each list of rows. They have runs only if `round` is set.
-    pub fn prepare<S: Simd>(&mut self, simd: S, lists: &[&[&[f32]]], norm: Option<&Norm>, round: bool) -> &[Band] {
-        self.0.par_iter_mut().zip(lists).for_each(|(band, rows)| {
-            simd.enable(
+    /// Makes a band of each source. Their widths may differ only if there is no norm.
+    pub fn prepare<S: Simd>(
+        &mut self,
+        cores: Cores<S>,
+        sources: &[Source],
+        norm: Option<&Norm>,
+        forms: Forms,
+    ) -> Vec<Band<'_>> {
+        let has_runs = |source: &Source| forms.rounded && !source.tiled && source.rows[0].len().is_multiple_of(RUN);
+        let sizes = |source: &Source| {
+            let (rows, segments) = (source.rows.len(), source.rows[0].len().div_ceil(SEGMENT));
+            let floats = if forms.floats { rows * SEGMENT } else { 0 };
+            let squares = if forms.rounded && source.tiled { rows.div_ceil(Square::SIDE) * COLUMNS } else { 0 };
+            (segments, floats, squares)
+        };
+        let rows: Vec<_> =
+            sources.iter().flat_map(|source| source.rows.iter().map(|&row| (row, has_runs(source)))).collect();
+        let mut measures = vec![Measures::default(); rows.len()];
+        if norm.is_some() || sources.iter().any(has_runs) {
+            cores.each(
+                &mut measures,
+                rows[0].0.len(),
+                #[inline(always)]
+                |index, measures| *measures = measure(rows[index].0, norm, rows[index].1),
+            );
+        }
+
+        let band = |source: &Source| {
+            let runs = vec![&[][..]; if has_runs(source) { source.rows[0].len() / RUN } else { 0 }];
+            Band { rows: source.rows.len(), tiled: source.tiled, floats: &[], runs, squares: &[] }
+        };
+        let mut bands: Vec<_> = sources.iter().map(band).collect();
+        let (mut floats, mut squares) = (self.floats.floats(), bytemuck::cast_slice_mut(&mut self.squares));
+        let (mut room, mut unused_measures) = (bytemuck::cast_slice_mut(&mut self.runs), &measures[..]);
+        let mut pieces = Vec::new();
+        for (source, band) in sources.iter().zip(&mut bands) {
+            let ((segments, float_count, square_count), mut all_runs) = (sizes(source), &mut band.runs[..]);
+            let (rows, measures) = (source.rows, unused_measures.split_off(..band.rows).unwrap_or_default());
+            for start in (0..segments).map(|segment| segment * SEGMENT) {
+                let columns = all_runs.len().min(COLUMNS);
+                let (runs, room) = (take(&mut all_runs, columns), take(&mut room, 2 * columns * rows.len()));
+                let (floats, squares) = (take(&mut floats, float_count), take(&mut squares, square_count));
+                pieces.push(Piece { rows, measures, start, floats, room, runs, squares });
+            }
+        }
+        cores.each(
+            &mut pieces,
+            SEGMENT * rows.len() / sources.len(),
+            #[inline(always)]
+            |_, piece| piece.fill(cores.simd, norm),
+        );
+
+        let (mut floats, mut squares) = (bytemuck::cast_slice(&self.floats), bytemuck::cast_slice(&self.squares));
+        for (source, band) in sources.iter().zip(&mut bands) {
+            let (segments, float_count, square_count) = sizes(source);
+            (band.floats, floats) = floats.split_at(segments * float_count);
+            (band.squares, squares) = squares.split_at(segments * square_count);
+        }
+        bands
+    }
+}
+
+fn take<'a, T>(rest: &mut &'a mut [T], count: usize) -> &'a mut [T] {
+    rest.split_off_mut(..count).expect("the plan made room for every stage")
+}
+
+#[inline(always)]
+fn measure(row: &[f32], norm: Option<&Norm>, has_runs: bool) -> Measures {
+    let factor = if let Some(norm) = norm { math::inverse_rms(row, norm.epsilon) } else { 1.0 };
+    let outlier_scale = match has_runs {
+        true => outlier_scale(
+            row.len() / RUN,
+            #[inline(always)]
+            |run| normed(row, run * RUN, norm, factor),
+        ),
+        false => 0.0,
+    };
+    Measures { factor, outlier_scale }
+}
+
+/// A run's worth of a row.
+#[inline(always)]
+fn normed(row: &[f32], start: usize, norm: Option<&Norm>, factor: f32) -> [f32; RUN] {
+    let mut values = [0.0; RUN];
+    copy_normed(row, start, norm, factor, &mut values);
+    values
+}
+
+#[inline(always)]
+fn copy_normed(row: &[f32], start: usize, norm: Option<&Norm>, factor: f32, values: &mut [f32]) {
+    let len = values.len();
+    values.copy_from_slice(&row[start..][..len]);
+    if let Some(norm) = norm {
+        math::apply_gains(values, &norm.gains[start..][..len], factor);
+    }
+}
+
+impl Piece<'_, '_> {
+    #[inline(always)]
+    fn fill<S: Simd>(&mut self, simd: S, norm: Option<&Norm>) {
+        let Self { rows, measures, start, .. } = *self;
+        let width = SEGMENT.min(rows[0].len() - start);
+        for ((floats, row), measures) in self.floats.chunks_exact_mut(SEGMENT).zip(rows).zip(measures) {
+            copy_normed(row, start, norm, measures.factor, &mut floats[..width]);
+        }
+
+        let mut room = mem::take(&mut self.room);
+        for (column, runs) in self.runs.iter_mut().enumerate() {
+            let mut count = 0;
+            for (index, (row, measures)) in rows.iter().zip(measures).enumerate() {
+                let values = normed(row, start + column * RUN, norm, measures.factor);
+                let run = Run::round(&values, index);
+                room[count] = run;
+                count += 1;
+                if run.scale > measures.outlier_scale {
+                    room[count] = Run::round(&run.remainder(&values), index);
+                    count += 1;
+                }
+            }
+            *runs = take(&mut room, count);
+        }
+
+        if let Some(tiles) = simd.tiles().filter(|_| !self.squares.is_empty()) {
+            tiles.enable(
                 #[inline(always)]
                 || {
-                    band.fill(rows, norm);
-                    if round {
-                        band.round(rows[0].len() / RUN);
+                    for (index, (row, measures)) in rows.iter().zip(measures).enumerate() {
+                        let squares = &mut self.squares[index / Square::SIDE * COLUMNS..][..width / RUN];
+                        for (column, square) in squares.iter_mut().enumerate() {
+                            let values = normed(row, start + column * RUN, norm, measures.factor);
+                            square.0[index % Square::SIDE] = tiles.narrow(&values);
+                        }
                     }
                 },
-            )
-        });
-        &self.0[..lists.len()]
+            );
+        }
     }
 }

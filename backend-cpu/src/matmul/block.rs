@@ -3,8 +3,8 @@
 use castiron_quant::codebook::E2M1_DOUBLED;
 
 use super::{
-    activations::RUN,
-    integer::{Block, Codes, Group},
+    integer::{Block, Codes, Group, Offsets},
+    rounding::RUN,
 };
 use crate::{
     product::{E4M3, Element},
@@ -206,8 +206,17 @@ impl<S: Simd> Block<'_, S> {
     /// `scale * (code - zero)`.
     #[inline(always)]
     pub fn centred(self, codes: Codes<S>, scales: [S::Floats; 2], zero: f32) -> Group<S> {
+        if zero == zero as i32 as f32 {
+            return Group { codes, scales, offsets: Offsets::Zero(zero as i32) };
+        }
         let factor = self.simd.splat(-zero);
-        Group { codes, scales, offsets: [self.simd.mul(scales[0], factor), self.simd.mul(scales[1], factor)] }
+        self.shifted(codes, scales, [self.simd.mul(scales[0], factor), self.simd.mul(scales[1], factor)])
+    }
+
+    /// `scale * code + offset`.
+    #[inline(always)]
+    pub fn shifted(self, codes: Codes<S>, scales: [S::Floats; 2], offsets: [S::Floats; 2]) -> Group<S> {
+        Group { codes, scales, offsets: Offsets::Any(offsets) }
     }
 
     /// `scale * code` for i8 codes, which are moved up by 128 where the kernel reads them as unsigned.
@@ -229,6 +238,6 @@ impl<S: Simd> Block<'_, S> {
             let scale = self.above(self.bits(8 + index, 0, 4), 4, self.bits(index, 6, 2));
             (scale, self.above(self.bits(8 + index, 4, 4), 4, self.bits(4 + index, 6, 2)))
         };
-        Group { codes, scales: [self.times(0, scale); 2], offsets: [self.minimum(2, minimum); 2] }
+        self.shifted(codes, [self.times(0, scale); 2], [self.minimum(2, minimum); 2])
     }
 }

@@ -1,6 +1,6 @@
 //! Products in f32, with no rounding of the activations.
 
-use super::{STRIP, Sums, activations::Band, matrix::Layout};
+use super::{PREFETCH_BYTES, SEGMENT, STRIP, Sums, activations::Band, matrix::Layout};
 use crate::{
     product::{Element, Strided, accumulate},
     simd::Simd,
@@ -17,25 +17,27 @@ const PANEL: usize = 4096;
 struct Panel([f32; PANEL]);
 
 pub fn layout<S: Simd, E: Element>() -> Layout<S> {
-    Layout { fields: const { &[(1, E::BYTES)] }, lanes: 2 * S::LANES, unit: E::UNIT, kernel: multiply::<S, E> }
+    let fields = const { &[(1, E::BYTES)] };
+    Layout { fields, lanes: 2 * S::LANES, tiles: 1, unit: E::UNIT, kernel: multiply::<S, E>, decoder: None }
 }
 
 /// Adds the products of a strip's tiles with the band's rows to `sums`.
 fn multiply<S: Simd, E: Element>(simd: S, strip: &[u8], band: &Band, sums: &mut Sums) {
     let (depth, lanes) = (strip.len() / (STRIP * E::BYTES), 2 * S::LANES);
     for (index, tile) in strip.chunks_exact(depth * lanes * E::BYTES).enumerate() {
-        let left = Strided { values: &band.values[..], stride: depth };
-        let sums = &mut sums.0.as_flattened_mut()[index * lanes..];
-        if E::BYTES == 1 && band.rows > FEW_ROWS {
-            widen_and_multiply::<S, E>(simd, tile, band.rows, left, sums);
-        } else {
-            multiply_lines::<S, E>(simd, tile, band.rows, left, sums);
+        for (lines, values) in tile.chunks(SEGMENT * lanes * E::BYTES).zip(band.floats.chunks(band.rows * SEGMENT)) {
+            let sums = &mut sums.0.as_flattened_mut()[index * lanes..];
+            if E::BYTES == 1 && band.rows > FEW_ROWS {
+                widen_and_multiply::<S, E>(simd, lines, band.rows, values, sums);
+            } else {
+                multiply_lines::<S, E>(simd, lines, band.rows, values, sums);
+            }
         }
     }
 }
 
 /// Converts each weight once for all rows. The sums keep their order, and so their bits.
-fn widen_and_multiply<S: Simd, E: Element>(simd: S, tile: &[u8], rows: usize, left: Strided<&[f32]>, sums: &mut [f32]) {
+fn widen_and_multiply<S: Simd, E: Element>(simd: S, tile: &[u8], rows: usize, left: &[f32], sums: &mut [f32]) {
     let mut panel = Panel([0.0; PANEL]);
     for (index, lines) in tile.chunks(PANEL * E::BYTES).enumerate() {
         let panel = &mut panel.0[..lines.len() / E::BYTES];
@@ -49,22 +51,29 @@ fn widen_and_multiply<S: Simd, E: Element>(simd: S, tile: &[u8], rows: usize, le
                 }
             },
         );
-        let left = Strided { values: &left.values[index * PANEL / (2 * S::LANES)..], ..left };
+        let left = &left[index * PANEL / (2 * S::LANES)..];
         multiply_lines::<S, f32>(simd, bytemuck::cast_slice(panel), rows, left, sums);
     }
 }
 
-/// Multiplies lines of `2 * LANES` weights, each by one column of `left`.
-fn multiply_lines<S: Simd, E: Element>(simd: S, lines: &[u8], rows: usize, left: Strided<&[f32]>, sums: &mut [f32]) {
+/// Multiplies lines of `2 * LANES` weights, each by one column of a segment's rows.
+fn multiply_lines<S: Simd, E: Element>(simd: S, lines: &[u8], rows: usize, left: &[f32], sums: &mut [f32]) {
     simd.enable(
         #[inline(always)]
         || {
             accumulate(
                 simd,
                 (rows, lines.len() / (2 * S::LANES * E::BYTES)),
-                left,
+                Strided { values: left, stride: SEGMENT },
                 #[inline(always)]
-                |line| E::load_pair(simd, lines, line * 2 * S::LANES),
+                |line| {
+                    for at in 0..(2 * S::LANES * E::BYTES).div_ceil(64) {
+                        simd.prefetch(
+                            lines.as_ptr().wrapping_add(PREFETCH_BYTES + line * 2 * S::LANES * E::BYTES + 64 * at),
+                        );
+                    }
+                    E::load_pair(simd, lines, line * 2 * S::LANES)
+                },
                 Strided { values: sums, stride: STRIP },
             );
         },

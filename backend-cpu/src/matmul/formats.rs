@@ -7,18 +7,18 @@ use castiron_quant::codebook::IQ4;
 use half::{bf16, f16};
 
 use super::{
-    activations::RUN,
     float, grid,
-    integer::{Block, Format, Group, block_bytes, multiply},
+    integer::{Block, Format, Group, block_bytes, multiply, tiles_together},
     matrix::Layout,
-    scaled_float,
+    rounding::RUN,
+    scaled_float, tiled,
 };
 use crate::{product::E4M3, simd::Simd};
 
 /// Declares a format for each [`WeightType`] of the same name.
 macro_rules! formats {
     ($(
-        $name:ident { fields: $fields:expr, bits: $bits:literal $(, halves: $halves:literal)? $(, offset: $offset:literal)? }
+        $name:ident { fields: $fields:expr, bits: $bits:literal $(, halves: $halves:literal)? }
         |$block:ident, $index:pat_param| $unpack:block
     )*) => {
         $(
@@ -30,7 +30,6 @@ macro_rules! formats {
                 const GROUPS: usize = WeightType::$name.block_len() / RUN;
                 const BITS: u32 = $bits;
                 $(const HALVES: bool = $halves;)?
-                $(const OFFSET: bool = $offset;)?
 
                 #[inline(always)]
                 fn unpack<S: Simd>($block: Block<S>, $index: usize) -> Group<S> $unpack
@@ -47,9 +46,14 @@ macro_rules! formats {
                 WeightType::F8_E4M3 => float::layout::<S, E4M3>(),
                 WeightType::F8_G32 => scaled_float::layout::<S, 32>(),
                 WeightType::F8_G128 => scaled_float::layout::<S, 128>(),
-                $(WeightType::$name => {
-                    Layout { fields: $name::FIELDS, lanes: S::LANES, unit: 1.0, kernel: multiply::<S, $name> }
-                })*
+                $(WeightType::$name => Layout {
+                    fields: $name::FIELDS,
+                    lanes: S::LANES,
+                    tiles: tiles_together::<S>(),
+                    unit: 1.0,
+                    kernel: multiply::<S, $name>,
+                    decoder: Some(tiled::decode::<S, $name>),
+                },)*
             }
         }
     };
@@ -66,13 +70,13 @@ formats! {
         block.centred(block.codes::<4, 16>(2, 0), [block.f16(0); 2], 8.0)
     }
     Q4_1 { fields: [(2, 2), (4, 4)], bits: 4 } |block, _| {
-        Group { codes: block.codes::<4, 16>(4, 0), scales: [block.f16(0); 2], offsets: [block.f16(2); 2] }
+        block.shifted(block.codes::<4, 16>(4, 0), [block.f16(0); 2], [block.f16(2); 2])
     }
     Q5_0 { fields: [(1, 2), (5, 4)], bits: 5 } |block, _| {
         block.centred(block.five_bit_codes(2), [block.f16(0); 2], 16.0)
     }
     Q5_1 { fields: [(2, 2), (5, 4)], bits: 5 } |block, _| {
-        Group { codes: block.five_bit_codes(4), scales: [block.f16(0); 2], offsets: [block.f16(2); 2] }
+        block.shifted(block.five_bit_codes(4), [block.f16(0); 2], [block.f16(2); 2])
     }
     Q8_0 { fields: [(1, 2), (8, 4)], bits: 8 } |block, _| {
         block.signed(block.codes::<8, 32>(2, 0), block.f16(0))
@@ -87,7 +91,7 @@ formats! {
         let [first, second] = [2 * index, 2 * index + 1];
         let scales = [block.times(80, block.bits(first, 0, 4)), block.times(80, block.bits(second, 0, 4))];
         let offsets = [block.minimum(82, block.bits(first, 4, 4)), block.minimum(82, block.bits(second, 4, 4))];
-        Group { codes: block.codes::<2, 32>(16, index), scales, offsets }
+        block.shifted(block.codes::<2, 32>(16, index), scales, offsets)
     }
     Q3_K { fields: [(24, 4), (12, 1), (1, 2)], bits: 3, halves: true } |block, index| {
         let codes = block.join(block.codes::<2, 32>(32, index), 2, block.codes::<1, 32>(0, index));
@@ -111,7 +115,7 @@ formats! {
         let scale = block.odd_scale(block.f16(0), block.extract(word, 12, 3), 1.0);
         // The codes are one too high, and the sign picks an eighth more or an eighth less.
         let shift = simd.mul_add(simd.convert(block.extract(word, 15, 1)), simd.splat(-0.25), simd.splat(-0.875));
-        Group { codes, scales: [scale; 2], offsets: [simd.mul(scale, shift); 2] }
+        block.shifted(codes, [scale; 2], [simd.mul(scale, shift); 2])
     }
     IQ1_M { fields: [(8, 4), (12, 2)], bits: 4, halves: true } |block, index| {
         let (nibbles, scales) = (block.u16(32 + 2 * index), block.u16(48 + index / 2 * 2));
@@ -159,8 +163,8 @@ formats! {
     }
     U4_G32 { fields: [(1, 4), (1, 1), (4, 4)], bits: 4 } |block, index| { grouped::<S, 4>(block, index) }
     U4_G128 { fields: [(1, 4), (1, 1), (16, 4)], bits: 4 } |block, index| { grouped::<S, 4>(block, index) }
-    U8_G32 { fields: [(1, 4), (1, 1), (8, 4)], bits: 8, offset: true } |block, index| { grouped::<S, 8>(block, index) }
-    U8_G128 { fields: [(1, 4), (1, 1), (32, 4)], bits: 8, offset: true } |block, index| { grouped::<S, 8>(block, index) }
+    U8_G32 { fields: [(1, 4), (1, 1), (8, 4)], bits: 8 } |block, index| { grouped::<S, 8>(block, index) }
+    U8_G128 { fields: [(1, 4), (1, 1), (32, 4)], bits: 8 } |block, index| { grouped::<S, 8>(block, index) }
 }
 
 /// `scale * (code - zero)`. Where the kernel reads bytes as signed, 8-bit codes and their zero move down by 128.
@@ -173,5 +177,5 @@ fn grouped<S: Simd, const BITS: usize>(block: Block<S>, index: usize) -> Group<S
     }
     let scale = simd.reinterpret(block.word(0));
     let steps = simd.mul_add(simd.convert(block.bits(4, 0, 8)), simd.splat(-1.0), simd.splat(moved.into()));
-    Group { codes, scales: [scale; 2], offsets: [simd.mul(scale, steps); 2] }
+    block.shifted(codes, [scale; 2], [simd.mul(scale, steps); 2])
 }

@@ -6,9 +6,9 @@
 use castiron_quant::codebook::{self, Grid};
 
 use super::{
-    activations::RUN,
     block::EVEN_BYTES,
     integer::{Block, Codes, Group},
+    rounding::RUN,
 };
 use crate::simd::{Simd, Table};
 

@@ -1,103 +1,203 @@
-//! A weight, laid out for its kernel.
+//! Weights, laid out for their kernels.
 //!
 //! Repacking moves bytes and changes none: the rows of a tile are interleaved so that each is one lane of a vector, and
-//! a tile is then read from start to end. Only the last strip is padded.
+//! a strip is then read from start to end. Only a matrix's last strip is padded. A plan's matrices share one buffer, so
+//! that small ones are on huge pages too.
 
-use castiron_graph::{Bytes, Result, Weight, WeightType};
-use rayon::prelude::*;
+use std::{cmp::Reverse, collections::HashMap, sync::Arc};
 
-use super::{STRIP, Sums, activations::Band, formats};
+use castiron_graph::{Progress, Result, Weight, WeightType};
+
+use super::{STRIP, Sums, activations::Band, formats, tiled::Decoder};
 use crate::{
     buffer::{Buffer, size},
+    cores::{Cores, Disjoint},
     simd::Simd,
 };
 
 /// Adds the products of one packed strip with a band to the sums.
 type Kernel<S> = fn(S, &[u8], &Band, &mut Sums);
 
-/// A type's kernel, and how it wants the weights.
-pub struct Layout<S> {
+/// A type's kernels, and how they want the weights.
+#[derive(Clone, Copy)]
+pub struct Layout<S: Simd> {
     /// See [`Format::FIELDS`](super::integer::Format::FIELDS).
     pub fields: &'static [(usize, usize)],
     /// The rows in a tile.
     pub lanes: usize,
+    /// The tiles whose blocks alternate.
+    pub tiles: usize,
     /// A factor that the kernel leaves out of its products.
     pub unit: f32,
     pub kernel: Kernel<S>,
+    /// For a tile unit, which only quantized types use.
+    pub decoder: Option<Decoder<S>>,
 }
 
-pub struct Matrix<S> {
+/// How a weight is multiplied.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub enum Use {
+    Plain,
+    /// Never with rounded activations, for which a quantized weight is decoded.
+    Exact,
+}
+
+impl Use {
+    fn stored_type(self, weight: &Weight) -> WeightType {
+        if self == Self::Exact && !weight.weight_type().is_float() { WeightType::F32 } else { weight.weight_type() }
+    }
+}
+
+#[derive(Clone)]
+pub struct Matrix<S: Simd> {
     pub outputs: usize,
     pub inputs: usize,
     /// The factor on every product.
     pub scale: f32,
-    /// Whether the kernel reads activations rounded to int8.
+    /// Whether the kernels read rounded activations.
     pub rounds: bool,
-    strips: Buffer,
-    strip_bytes: usize,
-    kernel: Kernel<S>,
+    pub(super) layout: Layout<S>,
+    weight_type: WeightType,
+    row_bytes: usize,
+    buffer: Arc<Buffer>,
+    start: usize,
+}
+
+/// All of a plan's matrices.
+pub struct Matrices {
+    buffer: Arc<Buffer>,
+    starts: HashMap<(*const Weight, WeightType), usize>,
+}
+
+fn row_bytes(weight_type: WeightType, inputs: usize) -> usize {
+    size([inputs / weight_type.block_len(), weight_type.block_bytes()])
+}
+
+impl Matrices {
+    /// Repacks each weight once, and lets the original go.
+    pub fn load<S: Simd>(cores: Cores<S>, weights: &[(&Arc<Weight>, Use)], progress: Progress) -> Result<Self> {
+        let (mut starts, mut places, mut end) = (HashMap::new(), Vec::new(), 0usize);
+        for &(weight, usage) in weights {
+            let stored_type = usage.stored_type(weight);
+            starts.entry((Arc::as_ptr(weight), stored_type)).or_insert_with(|| {
+                let bytes = size([weight.outputs().next_multiple_of(STRIP), row_bytes(stored_type, weight.inputs())]);
+                let start = end;
+                end = end.saturating_add(bytes).saturating_add(63) / 64 * 64;
+                places.push((weight, stored_type, start, bytes));
+                start
+            });
+        }
+        let mut buffer = Buffer::dense(end)?;
+        let (mut loaded, total) = (0, places.iter().map(|(weight, ..)| weight.bytes().len() as u64).sum());
+        // A weight is in memory twice while it is copied, so the large ones go while there is room.
+        places.sort_by_key(|&(.., bytes)| Reverse(bytes));
+        for (weight, stored_type, start, bytes) in places {
+            let (layout, packed) = (formats::layout::<S>(stored_type), &mut buffer[start..][..bytes]);
+            if stored_type == weight.weight_type() {
+                layout.pack(cores, weight.bytes(), weight.row_bytes(), packed);
+            } else {
+                let mut decoded = Buffer::new(size([weight.outputs(), weight.inputs(), size_of::<f32>()]))?;
+                weight.weight_type().decode(weight.bytes(), decoded.floats());
+                layout.pack(cores, &decoded, row_bytes(stored_type, weight.inputs()), packed);
+            }
+            weight.release();
+            loaded += weight.bytes().len() as u64;
+            progress(loaded, total);
+        }
+        Ok(Self { buffer: Arc::new(buffer), starts })
+    }
+
+    /// Panics unless the weight was loaded for that use.
+    pub fn get<S: Simd>(&self, weight: &Arc<Weight>, usage: Use) -> Matrix<S> {
+        self.find(weight, usage).expect("the plan loaded every matrix")
+    }
+
+    pub fn find<S: Simd>(&self, weight: &Arc<Weight>, usage: Use) -> Option<Matrix<S>> {
+        let weight_type = usage.stored_type(weight);
+        let layout = formats::layout(weight_type);
+        Some(Matrix {
+            outputs: weight.outputs(),
+            inputs: weight.inputs(),
+            scale: weight.scale() * layout.unit,
+            rounds: !weight_type.is_float(),
+            layout,
+            weight_type,
+            row_bytes: row_bytes(weight_type, weight.inputs()),
+            buffer: self.buffer.clone(),
+            start: *self.starts.get(&(Arc::as_ptr(weight), weight_type))?,
+        })
+    }
 }
 
 impl<S: Simd> Matrix<S> {
-    pub fn new(weight: &Weight) -> Result<Self> {
-        let Layout { fields, lanes, unit, kernel } = formats::layout(weight.weight_type());
-        Ok(Self {
-            outputs: weight.outputs(),
-            inputs: weight.inputs(),
-            scale: weight.scale() * unit,
-            rounds: !weight.weight_type().is_float(),
-            strips: pack(weight, fields, lanes)?,
-            strip_bytes: STRIP * weight.row_bytes(),
-            kernel,
-        })
+    pub(super) fn strip(&self, strip: usize) -> &[u8] {
+        &self.buffer[self.start + strip * STRIP * self.row_bytes..][..STRIP * self.row_bytes]
     }
 
-    /// A matrix that never rounds its activations, for which a quantized one is decoded.
-    pub fn exact(weight: &Weight) -> Result<Self> {
-        if weight.weight_type().is_float() {
-            return Self::new(weight);
-        }
-        let mut decoded = Buffer::new(size([weight.outputs(), weight.inputs(), size_of::<f32>()]))?;
-        weight.weight_type().decode(weight.bytes(), decoded.floats());
-        let floats =
-            Weight::new(weight.name(), WeightType::F32, weight.outputs(), weight.inputs(), Bytes::new(decoded))?;
-        Self::new(&floats.scaled(weight.scale()))
+    /// The size of a strip's first `inputs` columns, if one set of tiles spans the strip.
+    pub(super) fn strip_bytes(&self, inputs: usize) -> usize {
+        STRIP * row_bytes(self.weight_type, inputs.min(self.inputs))
     }
 
     /// Sets `sums` to the band's products with one strip, before the scale.
-    pub fn multiply(&self, simd: S, strip: usize, band: &Band, sums: &mut Sums) {
+    #[inline(always)]
+    pub(super) fn multiply(&self, simd: S, strip: usize, band: &Band, sums: &mut Sums) {
         sums.0[..band.rows].fill([0.0; STRIP]);
-        (self.kernel)(simd, &self.strips[strip * self.strip_bytes..][..self.strip_bytes], band, sums);
+        (self.layout.kernel)(simd, self.strip(strip), band, sums);
+    }
+
+    /// One row with its scale, so that a tied embedding needs no second copy.
+    pub fn decode_row(&self, row: usize, values: &mut [f32]) {
+        let Layout { lanes, tiles, unit, .. } = self.layout;
+        let (set, tile, lane) = (row % STRIP / (lanes * tiles), row / lanes % tiles, row % lanes);
+        let (packed, mut bytes) =
+            (&self.strip(row / STRIP)[set * lanes * tiles * self.row_bytes..], vec![0; self.row_bytes]);
+        self.layout.each_unit(self.row_bytes, tile, |at, packed_at, size| {
+            bytes[at..][..size].copy_from_slice(&packed[packed_at + lane * size..][..size]);
+        });
+        self.weight_type.decode(&bytes, values);
+        crate::math::scale(values, self.scale / unit);
     }
 }
 
-fn pack(weight: &Weight, fields: &[(usize, usize)], lanes: usize) -> Result<Buffer> {
-    let (row_bytes, block_bytes) = (weight.row_bytes(), weight.weight_type().block_bytes());
-    let mut strips = Buffer::dense(weight.outputs().next_multiple_of(STRIP) * row_bytes)?;
-    let tiles = strips.par_chunks_mut(lanes * row_bytes).zip(weight.bytes().par_chunks(lanes * row_bytes));
-    tiles.for_each(|(tile, rows)| {
-        let mut at = 0;
-        for &(count, size) in fields {
-            let interleave = match size {
-                1 => interleave::<1>,
-                2 => interleave::<2>,
-                _ => interleave::<4>,
-            };
-            for (lane, row) in rows.chunks_exact(row_bytes).enumerate() {
-                interleave(&row[at..], block_bytes, count, lanes, &mut tile[at * lanes + lane * size..]);
+impl<S: Simd> Layout<S> {
+    /// Visits each unit of a row with its place there, the place of its tile's lanes within their set, and its size.
+    #[inline(always)]
+    fn each_unit(&self, row_bytes: usize, tile: usize, mut visit: impl FnMut(usize, usize, usize)) {
+        let block_bytes = super::integer::block_bytes(self.fields);
+        for block in (0..row_bytes).step_by(block_bytes) {
+            let mut at = 0;
+            for &(count, size) in self.fields {
+                for _ in 0..count {
+                    visit(block + at, (block * self.tiles + tile * block_bytes + at) * self.lanes, size);
+                    at += size;
+                }
             }
-            at += count * size;
         }
-    });
-    weight.release();
-    Ok(strips)
+    }
+
+    fn pack(&self, cores: Cores<S>, rows: &[u8], row_bytes: usize, packed: &mut [u8]) {
+        let (tile_bytes, packed) = (self.lanes * row_bytes, Disjoint::new(packed));
+        let set_bytes = self.tiles * tile_bytes;
+        cores.team.run(rows.len().div_ceil(set_bytes), &|index, _| {
+            // SAFETY: each set is one task.
+            let set = unsafe { packed.part(index * set_bytes, set_bytes) };
+            for (tile, rows) in rows[index * set_bytes..].chunks(tile_bytes).take(self.tiles).enumerate() {
+                let rows: Vec<_> = rows.chunks_exact(row_bytes).collect();
+                self.each_unit(row_bytes, tile, |at, packed_at, size| match size {
+                    1 => interleave::<1>(&rows, at, &mut set[packed_at..]),
+                    2 => interleave::<2>(&rows, at, &mut set[packed_at..]),
+                    _ => interleave::<4>(&rows, at, &mut set[packed_at..]),
+                });
+            }
+        });
+    }
 }
 
-/// Copies the first `count` units of each of a row's blocks to their lane of a tile.
-fn interleave<const SIZE: usize>(row: &[u8], block_bytes: usize, count: usize, lanes: usize, tile: &mut [u8]) {
-    for block in (0..row.len()).step_by(block_bytes) {
-        for at in (0..count).map(|unit| block + unit * SIZE) {
-            tile[at * lanes..][..SIZE].copy_from_slice(&row[at..][..SIZE]);
-        }
+/// Copies one unit of each row to its lane.
+#[inline(always)]
+fn interleave<const SIZE: usize>(rows: &[&[u8]], at: usize, lanes: &mut [u8]) {
+    for (lane, row) in lanes.as_chunks_mut::<SIZE>().0.iter_mut().zip(rows) {
+        lane.copy_from_slice(&row[at..at + SIZE]);
     }
 }

@@ -1,6 +1,6 @@
 //! Products in f32 with 8-bit floats that have a scale for each block.
 
-use super::{STRIP, Sums, activations::Band, matrix::Layout};
+use super::{PREFETCH_BYTES, SEGMENT, STRIP, Sums, activations::Band, matrix::Layout};
 use crate::{
     product::{E4M3, Element, Pair, Strided, accumulate},
     simd::Simd,
@@ -11,7 +11,14 @@ const FEW_ROWS: usize = 6;
 
 /// The layout for blocks of an f32 scale and `LEN` codes.
 pub fn layout<S: Simd, const LEN: usize>() -> Layout<S> {
-    Layout { fields: const { &[(1, 4), (LEN, 1)] }, lanes: 2 * S::LANES, unit: E4M3::UNIT, kernel: multiply::<S, LEN> }
+    Layout {
+        fields: const { &[(1, 4), (LEN, 1)] },
+        lanes: 2 * S::LANES,
+        tiles: 1,
+        decoder: None,
+        unit: E4M3::UNIT,
+        kernel: multiply::<S, LEN>,
+    }
 }
 
 fn multiply<S: Simd, const LEN: usize>(simd: S, strip: &[u8], band: &Band, sums: &mut Sums) {
@@ -22,7 +29,11 @@ fn multiply<S: Simd, const LEN: usize>(simd: S, strip: &[u8], band: &Band, sums:
             let mut kept: [Pair<S>; LEN] = [[simd.splat(0.0); 2]; LEN];
             for (index, block) in strip.chunks_exact((4 + LEN) * lanes).enumerate() {
                 let (scales, codes) = (f32::load_pair(simd, block, 0), &block[4 * lanes..]);
-                let left = Strided { values: &band.values[index % blocks * LEN..], stride: blocks * LEN };
+                let column = index % blocks * LEN;
+                let left = Strided {
+                    values: &band.floats[column / SEGMENT * band.rows * SEGMENT + column % SEGMENT..],
+                    stride: SEGMENT,
+                };
                 let sums = Strided { values: &mut sums.0.as_flattened_mut()[index / blocks * lanes..], stride: STRIP };
                 if band.rows <= FEW_ROWS {
                     accumulate(
@@ -46,6 +57,7 @@ fn multiply<S: Simd, const LEN: usize>(simd: S, strip: &[u8], band: &Band, sums:
 
 #[inline(always)]
 fn weights<S: Simd>(simd: S, codes: &[u8], line: usize, scales: Pair<S>) -> Pair<S> {
+    simd.prefetch(codes.as_ptr().wrapping_add(PREFETCH_BYTES + line * 2 * S::LANES));
     let [first, second] = E4M3::load_pair(simd, codes, line * 2 * S::LANES);
     [simd.mul(first, scales[0]), simd.mul(second, scales[1])]
 }

@@ -2,7 +2,7 @@
 
 use std::arch::x86_64::*;
 
-use super::{Simd, Table, intrinsics};
+use super::{NoTiles, Simd, Table, intrinsics};
 
 #[derive(Clone, Copy)]
 pub struct Avx2(());
@@ -16,11 +16,13 @@ impl Avx2 {
 
 impl Simd for Avx2 {
     const LANES: usize = 8;
+    const REGISTERS: usize = 16;
     const FUSED: bool = true;
     const SIGNED_BYTES: bool = true;
 
     type Floats = __m256;
     type Words = __m256i;
+    type Tiles = NoTiles;
 
     #[inline(always)]
     fn enable<R>(self, kernel: impl FnOnce() -> R) -> R {
@@ -49,6 +51,9 @@ impl Simd for Avx2 {
         fn load(values: &[f32]) -> __m256 { _mm256_loadu_ps(values[..8].as_ptr()) }
         fn load_f16(bytes: &[u8]) -> __m256 { _mm256_cvtph_ps(_mm_loadu_si128(bytes[..16].as_ptr().cast())) }
         fn store(vector: __m256, values: &mut [f32]) { _mm256_storeu_ps(values[..8].as_mut_ptr(), vector) }
+        fn store_f16(vector: __m256, bytes: &mut [u8]) {
+            _mm_storeu_si128(bytes[..16].as_mut_ptr().cast(), _mm256_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(vector))
+        }
         fn mul(a: __m256, b: __m256) -> __m256 { _mm256_mul_ps(a, b) }
         fn mul_add(a: __m256, b: __m256, c: __m256) -> __m256 { _mm256_fmadd_ps(a, b, c) }
 
@@ -78,12 +83,12 @@ impl Simd for Avx2 {
         fn look_up(table: [i8; 16], indices: __m256i) -> __m256i {
             _mm256_shuffle_epi8(_mm256_broadcastsi128_si256(bytemuck::cast(table)), indices)
         }
-        fn prefetch(address: *const u8) { _mm_prefetch::<_MM_HINT_T0>(address.cast()) }
+        fn prefetch(address: *const u8) { _mm_prefetch::<_MM_HINT_T1>(address.cast()) }
 
-        fn dot(bits: u32, codes: &[__m256i], activations: &[i32]) -> __m256i {
+        fn dot(bits: u32, start: __m256i, codes: &[__m256i], activations: &[i32]) -> __m256i {
             // Products are summed in 16 bits for as long as they cannot overflow: eight words of 4-bit codes.
             let narrow_words = (128usize >> bits).clamp(1, codes.len());
-            let (mut wide, mut narrow) = (_mm256_setzero_si256(), _mm256_setzero_si256());
+            let (mut wide, mut narrow) = (start, _mm256_setzero_si256());
             for word in 0..codes.len() {
                 let (codes, activations) = (codes[word], _mm256_set1_epi32(activations[word]));
                 // The instruction's first operand is unsigned, so signed codes hand their signs to the second.

@@ -2,25 +2,37 @@
 
 use std::arch::x86_64::*;
 
-use super::{Simd, Table, intrinsics};
+use super::{Simd, Table, amx::Amx, intrinsics};
 
 #[derive(Clone, Copy)]
-pub struct Avx512(());
+pub struct Avx512(Option<Amx>);
 
 impl Avx512 {
     pub fn detect() -> Option<Self> {
         let present = is_x86_feature_detected!("avx512bw") && is_x86_feature_detected!("avx512vl");
-        (present && is_x86_feature_detected!("avx512vnni")).then_some(Self(()))
+        (present && is_x86_feature_detected!("avx512vnni")).then_some(Self(None))
+    }
+
+    /// The same with the tile unit, if the processor has one and the system lets this process use it.
+    pub fn with_amx(self) -> Option<Self> {
+        Amx::detect(self).map(|amx| Self(Some(amx)))
     }
 }
 
 impl Simd for Avx512 {
     const LANES: usize = 16;
+    const REGISTERS: usize = 32;
     const FUSED: bool = true;
     const SIGNED_BYTES: bool = false;
 
     type Floats = __m512;
     type Words = __m512i;
+    type Tiles = Amx;
+
+    #[inline(always)]
+    fn tiles(self) -> Option<Amx> {
+        self.0
+    }
 
     #[inline(always)]
     fn enable<R>(self, kernel: impl FnOnce() -> R) -> R {
@@ -61,6 +73,9 @@ impl Simd for Avx512 {
         fn load(values: &[f32]) -> __m512 { _mm512_loadu_ps(values[..16].as_ptr()) }
         fn load_f16(bytes: &[u8]) -> __m512 { _mm512_cvtph_ps(_mm256_loadu_si256(bytes[..32].as_ptr().cast())) }
         fn store(vector: __m512, values: &mut [f32]) { _mm512_storeu_ps(values[..16].as_mut_ptr(), vector) }
+        fn store_f16(vector: __m512, bytes: &mut [u8]) {
+            _mm256_storeu_si256(bytes[..32].as_mut_ptr().cast(), _mm512_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(vector))
+        }
         fn mul(a: __m512, b: __m512) -> __m512 { _mm512_mul_ps(a, b) }
         fn mul_add(a: __m512, b: __m512, c: __m512) -> __m512 { _mm512_fmadd_ps(a, b, c) }
 
@@ -90,15 +105,14 @@ impl Simd for Avx512 {
         fn look_up(table: [i8; 16], indices: __m512i) -> __m512i {
             _mm512_shuffle_epi8(_mm512_broadcast_i32x4(bytemuck::cast(table)), indices)
         }
-        fn prefetch(address: *const u8) { _mm_prefetch::<_MM_HINT_T0>(address.cast()) }
+        fn prefetch(address: *const u8) { _mm_prefetch::<_MM_HINT_T1>(address.cast()) }
 
-        fn dot(_bits: u32, codes: &[__m512i], activations: &[i32]) -> __m512i {
-            // Chains of four, as each instruction waits for the last.
-            let mut sums = [_mm512_setzero_si512(); 2];
+        fn dot(_bits: u32, start: __m512i, codes: &[__m512i], activations: &[i32]) -> __m512i {
+            let mut sum = start;
             for word in 0..codes.len() {
-                sums[word / 4] = _mm512_dpbusd_epi32(sums[word / 4], codes[word], _mm512_set1_epi32(activations[word]));
+                sum = _mm512_dpbusd_epi32(sum, codes[word], _mm512_set1_epi32(activations[word]));
             }
-            _mm512_add_epi32(sums[0], sums[1])
+            sum
         }
     }
 }

@@ -2,7 +2,7 @@
 
 use std::array::from_fn;
 
-use super::{Simd, Table};
+use super::{NoTiles, Simd, Table};
 
 const LANES: usize = 4;
 
@@ -31,11 +31,13 @@ type Words = [i32; LANES];
 
 impl Simd for Portable {
     const LANES: usize = LANES;
+    const REGISTERS: usize = 16;
     const FUSED: bool = cfg!(any(target_arch = "aarch64", target_feature = "fma"));
     const SIGNED_BYTES: bool = true;
 
     type Floats = Floats;
     type Words = Words;
+    type Tiles = NoTiles;
 
     #[inline(never)]
     fn enable<R>(self, kernel: impl FnOnce() -> R) -> R {
@@ -91,6 +93,11 @@ impl Simd for Portable {
     }
 
     #[inline(always)]
+    fn store_f16(self, vector: Floats, bytes: &mut [u8]) {
+        bytes[..2 * LANES].copy_from_slice(vector.map(|value| half::f16::from_f32(value).to_le_bytes()).as_flattened());
+    }
+
+    #[inline(always)]
     fn load_words(self, bytes: &[u8]) -> Words {
         read(bytes, i32::from_le_bytes)
     }
@@ -117,9 +124,9 @@ impl Simd for Portable {
     }
 
     #[inline(always)]
-    fn dot(self, _bits: u32, codes: &[Words], activations: &[i32]) -> Words {
+    fn dot(self, _bits: u32, start: Words, codes: &[Words], activations: &[i32]) -> Words {
         // Even and odd bytes are multiplied in 16-bit lanes, which every vector unit has. Two products fit in one.
-        let mut sums = [0i32; LANES];
+        let mut sums = start;
         for (&codes, &activations) in codes.iter().zip(activations) {
             let [codes, activations]: [[i16; 2 * LANES]; 2] = bytemuck::cast([codes, [activations; LANES]]);
             let pairs: [i16; 2 * LANES] = from_fn(|at| {
