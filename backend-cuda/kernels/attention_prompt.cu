@@ -1,81 +1,157 @@
 // Flash attention for prompts, over a cache that already holds their keys and values.
-// Constants: WARPS, SLOTS, PAGES, and those of cache.cuh.
+// Constants: WARPS, SLICES, KEYS, SLOTS, HOLDS_QUERIES, and those of heads.cuh.
 //
-// A block takes WARPS * 16 *queries* of one key head, counting its query heads within each position, so they all share
-// the sheets that the last warps stream through a ring, PAGES pages a *round*. Queries stay in registers as operand A.
-// With wgmma, the softmax of one round runs while the tensor cores add the values of the round before.
-#include "cache.cuh"
+// The last warps stream sheets through a ring, KEYS positions a *round*. Each of the others has 16 of the block's
+// queries as operand A: in registers if it HOLDS_QUERIES, else in shared memory. Where the sums of a whole head would
+// not fit in its registers, SLICES warps score the same queries, and each sums a *slice* of the columns. With wgmma,
+// the softmax of one round runs while the tensor cores add the values of the round before.
+#include "query_block.cuh"
 #include "wgmma.cuh"
 
-constexpr int KEYS = PAGES * PAGE_POSITIONS, STEPS = PADDED_DIM / 16, SLABS = PADDED_DIM / SLAB_COLUMNS;
+constexpr int STEPS = PADDED_DIM / 16, SLABS = PADDED_DIM / SLAB_COLUMNS, SLICE_DIM = PADDED_DIM / SLICES;
+constexpr int QUERY_WARPS = WARPS / SLICES, QUERIES = QUERY_WARPS * 16;
+// A round is PIECES runs of positions, each within a page.
+constexpr int PIECE_KEYS = smaller(KEYS, PAGE_POSITIONS), PIECES = KEYS / PIECE_KEYS;
 constexpr int SLAB_BYTES = KEYS * SLAB_ROW_BYTES, SLOT_BYTES = SLABS * SLAB_BYTES, COPYING_WARPS = 4;
+// Overlapping two rounds holds two slots, so it needs a third for copies to go on meanwhile.
+constexpr bool OVERLAPS = HAS_WGMMA && SLOTS > 2;
 
-// Warps that decode a sheet hold all of it at once, so that they wait for memory only once.
+// Warps that decode a sheet hold much of it at once, so that they seldom wait for memory.
 constexpr int COPYING_REGISTERS = Cache::IS_SLABS ? 32 : 88;
 
 using SheetFillers = Fillers<WARPS, COPYING_WARPS>;
 
-// The ring's slots take keys and values in turn.
+// The ring's slots take keys and values in turn. Behind them lie any queries.
 extern __shared__ __align__(1024) u8 memory[];
 __shared__ Ring ring;
 
-// Fills a slot with a round's keys (0) or values (1).
-DEVICE void fill_slot(Cursor at, const u8* (&sheets)[PAGES], int which) {
+DEVICE u8* staged_queries() { return memory + SLOTS * SLOT_BYTES; }
+
+// The positions that a block reads.
+struct Rounds {
+  int start, count;
+
+  DEVICE Rounds(const Queries& queries)
+      : start(first_seen(queries.first_position()) / PIECE_KEYS * PIECE_KEYS),
+        count(u32(queries.last_position() - start) / KEYS + 1) {}
+
+  DEVICE int position(int round) const { return start + round * KEYS; }
+};
+
+// Fills a slot with a round's keys or values, which start at row `first` of their sheets.
+DEVICE void fill_slot(Cursor at, const u8* (&sheets)[PIECES], int first, int role) {
   u8* to = memory + at.slot * SLOT_BYTES;
   if constexpr (Cache::IS_SLABS) {
-    constexpr int BYTES = SLAB_BYTES / PAGES;
+    constexpr int BYTES = PIECE_KEYS * SLAB_ROW_BYTES;
     Fill<SheetFillers> fill(ring, at);
 #pragma unroll
-    for (int i = 0; i < SLABS * PAGES; i++) {
-      fill.copy(to + i * BYTES, sheets[i % PAGES] + which * Cache::SHEET_BYTES + i / PAGES * BYTES, BYTES,
-                Reads::AGAIN);
+    for (int i = 0; i < SLABS * PIECES; i++) {
+      const int offset = role * Cache::SHEET_BYTES + (i / PIECES * PAGE_POSITIONS + first) * SLAB_ROW_BYTES;
+      fill.copy(to + i * BYTES, sheets[i % PIECES] + offset, BYTES, Reads::AGAIN);
     }
   } else {
-    static_assert(Cache::IS_SLABS || PAGES == 1);
-    constexpr int CHUNKS = PADDED_DIM / 8, ROWS_AT_ONCE = SheetFillers::THREADS / CHUNKS, HELD = KEYS / ROWS_AT_ONCE;
-    const int row = SheetFillers::thread() / CHUNKS, chunk = SheetFillers::thread() % CHUNKS;
-    Packed<Pair, 4> chunks[HELD];
+    static_assert(Cache::IS_SLABS || PIECES == 1);
+    constexpr int CHUNKS = PADDED_DIM / 8, ROWS_AT_ONCE = SheetFillers::THREADS / CHUNKS;
+    constexpr int HELD = smaller(KEYS / ROWS_AT_ONCE, 16);
+    const int chunk = SheetFillers::thread() % CHUNKS;
+#pragma unroll 1
+    for (int done = 0; done < KEYS; done += HELD * ROWS_AT_ONCE) {
+      const int row = done + SheetFillers::thread() / CHUNKS;
+      Packed<Pair, 4> chunks[HELD];
 #pragma unroll
-    for (int i = 0; i < HELD; i++)
-      chunks[i] = Cache::load(sheets[0] + which * Cache::SHEET_BYTES, row + i * ROWS_AT_ONCE, chunk);
-    ring.await_empty(at);
+      for (int i = 0; i < HELD; i++)
+        chunks[i] = Cache::load(sheets[0] + role * Cache::SHEET_BYTES, first + row + i * ROWS_AT_ONCE, chunk);
+      ring.await_empty(at);
 #pragma unroll
-    for (int i = 0; i < HELD; i++)
-      *reinterpret_cast<Packed<Pair, 4>*>(to + chunk_offset(KEYS, row + i * ROWS_AT_ONCE, chunk)) = chunks[i];
+      for (int i = 0; i < HELD; i++)
+        *reinterpret_cast<Packed<Pair, 4>*>(to + chunk_offset(KEYS, row + i * ROWS_AT_ONCE, chunk)) = chunks[i];
+    }
     ring.mark_filled(at.slot);
   }
 }
 
-DEVICE void stream_sheets(const AttentionArgs& args, const QueryBlock& block, int kv_head, int last_position) {
-  const u32* pages = args.step->pages + block.first_page;
-  const int last_page = last_position / PAGE_POSITIONS;
+DEVICE void stream_sheets(const AttentionArgs& args, const Queries& queries) {
+  const u32* pages = queries.pages(args);
+  const u32 last = queries.last_position();
   Cursor at;
-  for (int first = 0; first <= last_page; first += PAGES) {
+  for (u32 position = Rounds(queries).start; position <= last; position += KEYS) {
     // The last page stands in for any that the sequence lacks, all of whose positions are masked.
-    const u8* sheets[PAGES];
+    const u8* sheets[PIECES];
 #pragma unroll
-    for (int i = 0; i < PAGES; i++) sheets[i] = sheet_of(args, pages[smaller(first + i, last_page)], kv_head);
+    for (int i = 0; i < PIECES; i++)
+      sheets[i] = sheet_of(args, pages[smaller(position + i * PIECE_KEYS, last) / PAGE_POSITIONS], queries.kv_head);
+    const int first = KEYS < PAGE_POSITIONS ? position % PAGE_POSITIONS : 0;
 #pragma unroll 1
-    for (int which = 0; which < 2; which++, at.advance(SLOTS)) fill_slot(at, sheets, which);
+    for (int role = KEY; role <= VALUE; role++, at.advance(SLOTS)) fill_slot(at, sheets, first, role);
   }
 }
 
 // One warp's 16 queries. A thread has queries g and g + 8.
 struct Flash {
-  FragmentA queries[STEPS], weights[KEYS / 16];
-  f32 scores[KEYS / 2], sums[PADDED_DIM / 2] = {};
-  f32 peaks[2] = {-3e38f, -3e38f}, totals[2] = {}, fades[2];
+  const u32 first_query, slice;
+  FragmentA held[HOLDS_QUERIES ? STEPS : 1], weights[KEYS / 16];
+  f32 scores[KEYS / 2], sums[SLICE_DIM / 2];
+  f32 peaks[2] = {NO_PEAK, NO_PEAK}, totals[2] = {}, fades[2];
   int positions[2];
+  Scoring scorings[2];
+
+  DEVICE Flash(u32 warp)
+      : first_query(SLICES > 1 ? warp % QUERY_WARPS * 16 : warp * 16), slice(SLICES > 1 ? warp / QUERY_WARPS : 0) {}
+
+  DEVICE int own_query(int half) const { return first_query + lane_index() / 4 + half * 8; }
+
+  DEVICE void take_queries(const AttentionArgs& args, const Queries& queries, int warp) {
+    if constexpr (!HOLDS_QUERIES) {
+      queries.stage<QUERIES, WARPS>(args, staged_queries(), warp);
+      fence_for_async_units();
+      sync_warps(1, WARPS);
+    }
+#pragma unroll
+    for (int half = 0; half < 2; half++) {
+      const Query query = queries[own_query(half)];
+      positions[half] = query.position, scorings[half] = Scoring::at(args, query.position);
+      if constexpr (HOLDS_QUERIES) {
+        HeadShare<4, STEPS * 2> share;
+        share.aim(args, QUERY, query.row, query.position, query.head, threadIdx.x % 4);
+        share.load();
+        share.finish(args);
+#pragma unroll
+        for (int i = 0; i < STEPS * 2; i++)
+          held[i / 2].blocks[i % 2 * 2 + half] = ggml_cuda_cast<Pair>(share.pairs[i]).bits;
+      }
+    }
+#pragma unroll
+    for (int step = 0; HOLDS_QUERIES && step < STEPS; step++) pin(held[step]);
+#pragma unroll
+    for (int i = 0; i < SLICE_DIM / 2; i++) sums[i] = 0;
+  }
+
+  // 16 columns of the queries as operand A, where `slabs` is the address of any that are staged.
+  template <bool IN_REGISTERS = HOLDS_QUERIES>
+  DEVICE auto query_operand(u32 slabs, int step) const {
+    if constexpr (IN_REGISTERS) {
+      return held[step];
+    } else {
+#if HAS_WGMMA
+      const u32 own = slabs + (QUERIES > 64 ? first_query / 64 * 64 * SLAB_ROW_BYTES : 0);
+      return describe_slabs(own) + (step / 4 * QUERIES * SLAB_ROW_BYTES + step % 4 * 32) / 16;
+#else
+      return load_blocks(slabs + chunk_offset(QUERIES, first_query + lane_index() % 16, step * 2 + lane_index() / 16));
+#endif
+    }
+  }
 
   DEVICE void start_scores(Cursor at) {
-    const u32 keys = shared_address(memory + at.slot * SLOT_BYTES);
+    const u32 slot = shared_address(memory + at.slot * SLOT_BYTES), keys = HOLDS_QUERIES ? slot : opaque(slot);
+    const u32 queries = HOLDS_QUERIES ? 0 : opaque(shared_address(staged_queries()));
     ring.await_full(at);
 #if HAS_WGMMA
     begin_products();
-    wgmma<KEYS, Pair, false, false>(scores, queries[0], describe_slabs(keys));
+    wgmma<KEYS, Pair, false, false>(scores, query_operand(queries, 0), describe_slabs(keys));
 #pragma unroll
     for (int step = 1; step < STEPS; step++) {
-      wgmma<KEYS, Pair>(scores, queries[step], describe_slabs(keys) + (step / 4 * SLAB_BYTES + step % 4 * 32) / 16);
+      wgmma<KEYS, Pair>(scores, query_operand(queries, step),
+                        describe_slabs(keys) + (step / 4 * SLAB_BYTES + step % 4 * 32) / 16);
     }
     end_product_group();
 #else
@@ -83,27 +159,28 @@ struct Flash {
 #pragma unroll
     for (int step = 0; step < STEPS; step += 2) {
       const u32 own = keys + chunk_offset(KEYS, lane_index() % 8, step * 2 + lane_index() / 8);
+      const FragmentA a[2] = {query_operand(queries, step), query_operand(queries, step + 1)};
 #pragma unroll
       for (int group = 0; group < KEYS / 8; group++) {
         const FragmentA b = load_blocks(own + group * 8 * SLAB_ROW_BYTES);
-        mma<Pair>(scores + group * 4, queries[step], b.blocks[0], b.blocks[1]);
-        mma<Pair>(scores + group * 4, queries[step + 1], b.blocks[2], b.blocks[3]);
+        mma<Pair>(scores + group * 4, a[0], b.blocks[0], b.blocks[1]);
+        mma<Pair>(scores + group * 4, a[1], b.blocks[2], b.blocks[3]);
       }
     }
 #endif
   }
 
   DEVICE void start_sums(Cursor at) {
-    const u32 values = shared_address(memory + at.slot * SLOT_BYTES);
+    const u32 values = shared_address(memory + at.slot * SLOT_BYTES + slice * (SLOT_BYTES / SLICES));
     ring.await_full(at);
     begin_products();
 #pragma unroll
     for (int step = 0; step < KEYS / 16; step++) {
 #if HAS_WGMMA
-      wgmma<PADDED_DIM, Pair, true>(sums, weights[step], describe_slabs(values, SLAB_BYTES) + step * SLAB_ROW_BYTES);
+      wgmma<SLICE_DIM, Pair, true>(sums, weights[step], describe_slabs(values, SLAB_BYTES) + step * SLAB_ROW_BYTES);
 #else
 #pragma unroll
-      for (int group = 0; group < PADDED_DIM / 8; group += 2) {
+      for (int group = 0; group < SLICE_DIM / 8; group += 2) {
         const u32 offset = chunk_offset(KEYS, lane_index() % 16, group + lane_index() / 16);
         const FragmentA b = load_transposed_blocks(values + offset + step * 16 * SLAB_ROW_BYTES);
         mma<Pair>(sums + group * 4, weights[step], b.blocks[0], b.blocks[1]);
@@ -114,18 +191,21 @@ struct Flash {
     end_product_group();
   }
 
-  // Turns a round's scores into unnormalised weights, in place.
-  DEVICE void exponentiate(int round, bool masked, f32 scale) {
+  // Turns the products of the round that starts at `position` into unnormalised weights, in place.
+  DEVICE void exponentiate(int position, bool masked) {
     pin(scores);
+#pragma unroll
+    for (int i = 0; i < KEYS / 2; i++) scores[i] = scorings[i / 2 % 2].capped(scores[i]);
     if (masked) {
 #pragma unroll
       for (int i = 0; i < KEYS / 2; i++) {
-        if (round * KEYS + i / 4 * 8 + lane_index() % 4 * 2 + i % 2 > positions[i / 2 % 2]) scores[i] = -infinity();
+        if (!sees(positions[i / 2 % 2] - position - lane_index() % 4 * 2, i / 4 * 8 + i % 2)) scores[i] = -infinity();
       }
     }
 #pragma unroll
     for (int half = 0; half < 2; half++) {
       const auto score = [&](int i) -> f32& { return scores[i / 2 * 4 + half * 2 + i % 2]; };
+      const f32 scale = scorings[half].factor;
       f32 peak = score(0);
 #pragma unroll
       for (int i = 1; i < KEYS / 4; i++) peak = fmaxf(peak, score(i));
@@ -144,7 +224,7 @@ struct Flash {
     pin(sums);
     if (__any_sync(~0u, fades[0] != 1 || fades[1] != 1)) {
 #pragma unroll
-      for (int i = 0; i < PADDED_DIM / 2; i++) sums[i] *= fades[i / 2 % 2];
+      for (int i = 0; i < SLICE_DIM / 2; i++) sums[i] *= fades[i / 2 % 2];
     }
 #pragma unroll
     for (int i = 0; i < KEYS / 4; i++) {
@@ -154,92 +234,92 @@ struct Flash {
     for (FragmentA& a : weights) pin(a);
     pin(sums);
   }
-};
 
-DEVICE void attend(const AttentionArgs& args, const QueryBlock& block, int kv_head, int rounds, int warp) {
-  const int lane = lane_index();
-  const auto query_of = [&](int half) { return block.first_query + warp * 16 + lane / 4 + half * 8; };
-  Flash flash;
+  DEVICE void write(const AttentionArgs& args, const Queries& queries) {
+    const u32 first_column = slice * SLICE_DIM + threadIdx.x % 4 * 2;
+    // A thread has the same pair of each run, and those of one span share a chunk of an operand.
+    constexpr int RUNS = HEAD_DIM % 128 == 0 ? 4 : HEAD_DIM % 64 == 0 ? 2 : 1;
 #pragma unroll
-  for (int half = 0; half < 2; half++) {
-    const int query = smaller(query_of(half), block.end_query - 1), head = kv_head * GROUP_HEADS + query % GROUP_HEADS;
-    flash.positions[half] = block.position + query / GROUP_HEADS;
-    f32x2 pairs[STEPS * 2];
+    for (int half = 0; half < 2; half++) {
+      const Query query = queries[own_query(half)];
+      const f32 shrink = inverse_total(reduce_lanes<1, 4>(totals[half], Sum{}), peaks[half], sink_of(args, query.head));
+      // No store comes between the gate's loads, so that they overlap.
+      f32x2 results[SLICE_DIM / 8];
 #pragma unroll
-    for (int i = 0; i < STEPS * 2; i++)
-      pairs[i] = head_pair(args.rope, args.queries, HEADS, block.row + query / GROUP_HEADS, head, i * 4 + lane % 4);
+      for (int group = 0; group < SLICE_DIM / 8; group++) {
+        const f32* own = sums + group * 4 + half * 2;
+        const u32 column = first_column + group * 8;
+        const f32x2 gate = gate_pair(
+            args, query.row, query.head * HEAD_DIM + (HEAD_DIM == PADDED_DIM || column < HEAD_DIM ? column : 0));
+        results[group] = gated({own[0] * shrink, own[1] * shrink}, gate);
+      }
 #pragma unroll
-    for (int i = 0; i < STEPS * 2; i++)
-      pairs[i] = turned(pairs[i], head_turn(args, i * 4 + lane % 4, flash.positions[half]));
+      for (int i = 0; i < SLICE_DIM / 8 / RUNS; i++) {
+        const int group = i / 4 * 4 * RUNS + i % 4, column = first_column + group * 8;
+        f32x2 pairs[RUNS];
 #pragma unroll
-    for (int i = 0; i < STEPS * 2; i++) {
-      flash.queries[i / 2].blocks[i % 2 * 2 + half] = ggml_cuda_cast<Pair>(within_range(args, pairs[i])).bits;
+        for (int run = 0; run < RUNS; run++) pairs[run] = results[group + run * 4];
+        if (query.is_real && column < HEAD_DIM)
+          store_pairs(args.output, query.row, query.head * HEAD_DIM + column, pairs);
+      }
     }
   }
-#pragma unroll
-  for (FragmentA& a : flash.queries) pin(a);
+};
 
-  const int unmasked_rounds = (block.position + block.first_query / GROUP_HEADS + 1) / KEYS;
-  const f32 scale = args.scale * LOG2_E;
+DEVICE void attend(const AttentionArgs& args, const Queries& queries, int warp) {
+  Flash flash(warp);
+  flash.take_queries(args, queries, warp);
+  const Rounds rounds(queries);
+  // Every query sees all of a round that starts between these.
+  const int earliest = first_seen(queries.last_position()), latest = queries.first_position() + 1 - KEYS;
+  const auto exponentiate = [&](int round) {
+    const int position = rounds.position(round);
+    flash.exponentiate(position, position > latest || (WINDOW && position < earliest));
+  };
   Cursor keys, values;
   const auto next_of = [](Cursor at) { return at.advance(SLOTS), at; };
-  flash.start_scores(keys);
-  await_products<0>();
-  ring.release(keys.slot);
-  flash.exponentiate(0, unmasked_rounds == 0, scale);
+  const auto score = [&](int round) {
+    flash.start_scores(keys);
+    await_products<0>();
+    ring.release(keys.slot);
+    exponentiate(round);
+  };
+  score(0);
   flash.adopt_weights();
 #pragma unroll 1
-  for (int round = 1; round < rounds; round++) {
+  for (int round = 1; round < rounds.count; round++) {
     values = next_of(keys), keys = next_of(values);
-    if (HAS_WGMMA) flash.start_scores(keys);
+    if (OVERLAPS) flash.start_scores(keys);
     flash.start_sums(values);
-    if (!HAS_WGMMA) flash.start_scores(keys);
-    await_products<1>();
-    ring.release(keys.slot);
-    flash.exponentiate(round, round >= unmasked_rounds, scale);
+    if (OVERLAPS) {
+      await_products<1>();
+      ring.release(keys.slot);
+      exponentiate(round);
+    }
     await_products<0>();
     ring.release(values.slot);
+    if (!OVERLAPS) score(round);
     flash.adopt_weights();
   }
   flash.start_sums(next_of(keys));
   await_products<0>();
   pin(flash.sums);
-
-  // A thread has the same pair of each run, and those of one span share a chunk of an operand.
-  constexpr int RUNS = HEAD_DIM % 128 == 0 ? 4 : HEAD_DIM % 64 == 0 ? 2 : 1;
-#pragma unroll
-  for (int half = 0; half < 2; half++) {
-    const f32 shrink = fast_reciprocal(reduce_lanes<1, 4>(flash.totals[half], Sum{}));
-    const int query = query_of(half), head = kv_head * GROUP_HEADS + query % GROUP_HEADS;
-#pragma unroll
-    for (int i = 0; i < PADDED_DIM / 8 / RUNS; i++) {
-      const int group = i / 4 * 4 * RUNS + i % 4, column = group * 8 + lane % 4 * 2;
-      f32x2 pairs[RUNS];
-#pragma unroll
-      for (int run = 0; run < RUNS; run++) {
-        const f32* own = flash.sums + (group + run * 4) * 4 + half * 2;
-        pairs[run] = {own[0] * shrink, own[1] * shrink};
-      }
-      if (query < block.end_query && column < HEAD_DIM)
-        store_pairs(args.output, block.row + query / GROUP_HEADS, head * HEAD_DIM + column, pairs);
-    }
-  }
+  flash.write(args, queries);
 }
 
 KERNEL(AttentionArgs, (WARPS + COPYING_WARPS) * 32, 1) {
-  const int warp = warp_index(), kv_head = blockIdx.x % KV_HEADS;
-  const QueryBlock block = args.step->query_blocks[blockIdx.x / KV_HEADS];
-  const int last_position = block.position + (block.end_query - 1) / GROUP_HEADS;
+  const int warp = warp_index();
+  const Queries queries(args);
   ring.init(warp, WARPS, Cache::IS_SLABS ? SheetFillers::ARRIVALS : COPYING_WARPS);
   fence_for_async_units();
   __syncthreads();
   await_previous_launch();
   if (warp < WARPS) {
     take_registers<WARPS, 1, COPYING_REGISTERS>();
-    attend(args, block, kv_head, last_position / KEYS + 1, warp);
+    attend(args, queries, warp);
   } else {
     give_registers<COPYING_REGISTERS>();
-    const auto stream = [&] { stream_sheets(args, block, kv_head, last_position); };
+    const auto stream = [&] { stream_sheets(args, queries); };
     if (!Cache::IS_SLABS) stream();
     if (Cache::IS_SLABS) SheetFillers::run(warp, stream);
   }

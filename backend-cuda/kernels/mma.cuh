@@ -9,6 +9,12 @@ struct FragmentA {
   u32 blocks[4];
 };
 
+// The same word, of which the compiler knows nothing. It would keep all that it can work out ahead in registers.
+DEVICE u32 opaque(u32 word) {
+  asm volatile("" : "+r"(word));
+  return word;
+}
+
 // Four blocks from shared memory. Lane 8i + r gives the address of row r of block i.
 DEVICE FragmentA load_blocks(u32 address) {
   FragmentA a;

@@ -27,7 +27,7 @@ DEVICE void await_products() {
 template <int COUNT>
 DEVICE void pin(f32 (&values)[COUNT]) {
 #pragma unroll
-  for (f32& value : values) asm volatile("" : "+f"(value)::"memory");
+  for (int i = 0; i < COUNT; i++) asm volatile("" : "+f"(values[i])::"memory");
 }
 
 DEVICE void pin(FragmentA& a) {
@@ -98,6 +98,17 @@ DEVICE void wgmma(f32 (&sums)[COLUMNS / 2], const FragmentA& a, u64 b) {
   WGMMA(128, 64, "{%64, %65, %66, %67}, %68, %69, 1, 1, %70;")
   WGMMA(192, 96, "{%96, %97, %98, %99}, %100, %101, 1, 1, %102;")
   WGMMA(256, 128, "{%128, %129, %130, %131}, %132, %133, 1, 1, %134;")
+}
+
+// The same for 64 columns, where `a` too describes a slab, whose rows are the result's.
+template <int COLUMNS, class Pair = f16x2, bool TRANSPOSED = false, bool ADD = true>
+DEVICE void wgmma(f32 (&sums)[COLUMNS / 2], u64 a, u64 b) {
+  static_assert(COLUMNS == 64 && !TRANSPOSED);
+#define WGMMA_OF_SLABS(TYPE)                                                                          \
+  asm volatile("wgmma.mma_async.sync.aligned.m64n64k16.f32." TYPE "." TYPE " {" PLACES_32 "}, "       \
+               "%32, %33, %34, 1, 1, 0, 0;" : SUMS_32(0) : "l"(a), "l"(b), "n"(int(ADD)) : "memory")
+  if constexpr (SAME_TYPE<Pair, f16x2>) WGMMA_OF_SLABS("f16");
+  else WGMMA_OF_SLABS("bf16");
 }
 // clang-format on
 

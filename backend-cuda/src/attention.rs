@@ -1,10 +1,7 @@
-//! Divides attention between `attention_decode.cu` and `attention_prompt.cu`.
+//! Sizes `attention_decode.cu` and `attention_prompt.cu` for a target.
 
-use castiron_gpu::{
-    AttentionKernels, AttentionShape, AttentionWork, CacheStore, Context, KernelId, KernelSet, Launch, SpanInfo,
-    args::{AttentionArgs, QueryBlock, Split},
-};
-use castiron_graph::{CacheType, PAGE_POSITIONS};
+use castiron_gpu::{AttentionShape, DecodeKernel, FlashAttention, KernelSet, PromptKernel};
+use castiron_graph::CacheType;
 
 use crate::{
     args::RING_SLOTS,
@@ -12,117 +9,92 @@ use crate::{
     target::Target,
 };
 
-/// Wider heads would not fit in registers.
-const WIDEST_HEAD: usize = 256;
+/// The queries of wider heads would crowd the keys out of shared memory.
+const WIDEST_HEAD: usize = 512;
 /// The positions that a warp takes at a time in decoding, and the queries that it holds in a prompt.
 const WARP_ROWS: usize = 16;
+/// The columns of `mma`, which are query heads in decoding.
+const TEAM_HEADS: usize = 8;
 const MOST_DECODE_WARPS: usize = 12;
-const PROMPT_WARPS: usize = 8;
+/// The most columns of a head whose sums one warp holds.
+const DECODE_SLICE: usize = 128;
+const PROMPT_SLICE: usize = 256;
+/// The widest head whose queries stay in registers through a prompt.
+const WIDEST_HELD_QUERY: usize = 128;
 
-pub(crate) struct FlashAttention {
-    shape: AttentionShape,
-    store: CacheStore,
-    decode: KernelId,
-    decode_warps: usize,
-    decode_shared_bytes: usize,
-    prompt: KernelId,
-    prompt_shared_bytes: usize,
+/// `None` if the target cannot run this shape on its tensor cores.
+pub(crate) fn on_tensor_cores(target: Target, shape: AttentionShape, set: &mut KernelSet) -> Option<FlashAttention> {
+    let lacks_type = shape.cache_type == CacheType::Bf16 && target.tier < 80;
+    if target.portable || lacks_type || shape.head_dim > WIDEST_HEAD {
+        return None;
+    }
+    let (decode, prompt) = (Decode::fit(target, shape)?, Prompt::fit(target, shape)?);
+    Some(FlashAttention::new(shape, decode.kernel(shape, set), prompt.kernel(shape, set), set))
 }
 
-impl FlashAttention {
-    /// `None` if the target cannot run this shape on its tensor cores.
-    pub(crate) fn new(target: Target, shape: AttentionShape, set: &mut KernelSet) -> Option<Self> {
-        let head_bytes = shape.padded_dim() * size_of::<u16>();
-        // wgmma reaches its full rate with 128 keys, if the registers can hold their scores.
-        let has_registers = shape.padded_dim() <= 128 && shape.cache_type != CacheType::Q8_0;
-        let pages = if target.has_wgmma && has_registers { 2 } else { 1 };
-        let (slot_bytes, warp_bytes) = (pages * PAGE_POSITIONS * head_bytes, 2 * WARP_ROWS * head_bytes);
-        let slots = ((target.shared_bytes - DECLARED_SHARED_BYTES) / slot_bytes).min(RING_SLOTS);
-        let lacks_type = shape.cache_type == CacheType::Bf16 && target.tier < 80;
-        if target.portable || lacks_type || shape.head_dim > WIDEST_HEAD || slots < 2 {
-            return None;
-        }
-        // The kernel declares 8 queries, a key and a value.
+struct Decode {
+    streams: usize,
+    slices: usize,
+    shared_bytes: usize,
+}
+
+impl Decode {
+    fn fit(target: Target, shape: AttentionShape) -> Option<Self> {
         let room = if target.tier >= 80 { target.half_shared_bytes(false) } else { target.shared_bytes };
-        let decode_shared_bytes = room - DECLARED_SHARED_BYTES - 10 * head_bytes;
-        let decode_warps = (decode_shared_bytes / warp_bytes).min(MOST_DECODE_WARPS);
-        Some(Self {
-            shape,
-            store: CacheStore::new(shape, 2, set),
-            decode: set.add(shape.kernel("attention_decode").constant("WARPS", decode_warps)),
-            decode_warps,
-            decode_shared_bytes,
-            prompt: set.add(
-                shape
-                    .kernel("attention_prompt")
-                    .constant("WARPS", PROMPT_WARPS)
-                    .constant("SLOTS", slots)
-                    .constant("PAGES", pages),
-            ),
-            prompt_shared_bytes: slots * slot_bytes,
-        })
+        let shared_bytes = room - DECLARED_SHARED_BYTES - shape.staged_bytes(TEAM_HEADS);
+        let stream_bytes = 2 * WARP_ROWS * shape.padded_dim() * size_of::<u16>();
+        let slices = shape.padded_dim().div_ceil(DECODE_SLICE);
+        let streams = (shared_bytes / stream_bytes).min(MOST_DECODE_WARPS / slices);
+        (streams > 0).then_some(Self { streams, slices, shared_bytes })
     }
 
-    /// Blocks for each split: one for up to 8 query heads of each key head.
-    fn teams(&self) -> usize {
-        self.shape.kv_heads * self.shape.group_heads().div_ceil(8)
-    }
-
-    /// Splits depend on the sequence's length alone, so a row has the same bits among any others.
-    fn split(&self, span: SpanInfo, multiprocessors: usize, splits: &mut Vec<Split>) {
-        let batches = (span.position + 1).div_ceil(WARP_ROWS);
-        let rounds = batches.div_ceil(self.decode_warps);
-        // Joining splits costs about as much as two more rounds.
-        let count = if rounds <= 3 { 1 } else { rounds.div_ceil(2).min((multiprocessors / self.teams()).max(1)) };
-        let (first_of_row, boundary) =
-            (splits.len() as i32, |index: usize| (batches * index / count * WARP_ROWS).min(span.position + 1));
-        splits.extend((0..count).map(|index| Split {
-            row: span.row as i32,
-            position: span.position as i32,
-            first_page: span.first_page as i32,
-            start: boundary(index) as i32,
-            end: boundary(index + 1) as i32,
-            index: index as i32,
-            count: count as i32,
-            first_of_row,
-        }));
+    fn kernel(self, shape: AttentionShape, set: &mut KernelSet) -> DecodeKernel {
+        let (threads, teams) = (self.streams * self.slices * 32, shape.group_heads().div_ceil(TEAM_HEADS));
+        let kernel = shape.kernel("attention_decode").constant("THREADS", threads).constant("TEAMS", teams);
+        DecodeKernel {
+            id: set.add(kernel.constant("SLICES", self.slices)),
+            threads,
+            shared_bytes: self.shared_bytes,
+            teams,
+            round_positions: self.streams * WARP_ROWS,
+            blocks_per_multiprocessor: 1,
+        }
     }
 }
 
-impl AttentionKernels for FlashAttention {
-    fn divide(&self, span: SpanInfo, multiprocessors: usize, work: &mut AttentionWork) {
-        if span.rows == 1 {
-            return self.split(span, multiprocessors, &mut work.splits);
-        }
-        let (queries, block) = (span.rows * self.shape.group_heads(), PROMPT_WARPS * WARP_ROWS);
-        // The last queries see the most keys, so they start first.
-        work.query_blocks.extend((0..queries).step_by(block).rev().map(|first| QueryBlock {
-            row: span.row as i32,
-            position: span.position as i32,
-            first_page: span.first_page as i32,
-            first_query: first as i32,
-            end_query: queries.min(first + block) as i32,
-        }));
+struct Prompt {
+    warps: usize,
+    slices: usize,
+    keys: usize,
+    slots: usize,
+    holds_queries: bool,
+    shared_bytes: usize,
+}
+
+impl Prompt {
+    fn fit(target: Target, shape: AttentionShape) -> Option<Self> {
+        let (head_bytes, holds_queries) =
+            (shape.padded_dim() * size_of::<u16>(), shape.padded_dim() <= WIDEST_HELD_QUERY);
+        // Only with wgmma do the copying warps hand over their registers, which wide heads need.
+        let warps = if holds_queries || target.has_wgmma { 8 } else { 4 };
+        let slices = shape.padded_dim().div_ceil(PROMPT_SLICE);
+        let query_bytes = if holds_queries { 0 } else { warps / slices * WARP_ROWS * head_bytes };
+        // wgmma reaches its full rate with 128 keys, if the registers can hold their scores.
+        let most_keys = if target.has_wgmma && holds_queries && shape.cache_type != CacheType::Q8_0 { 128 } else { 64 };
+        let room = target.shared_bytes - DECLARED_SHARED_BYTES - query_bytes;
+        let keys = [most_keys, 32, 16].into_iter().find(|keys| 2 * keys * head_bytes <= room)?;
+        let slots = (room / (keys * head_bytes)).min(RING_SLOTS);
+        Some(Self { warps, slices, keys, slots, holds_queries, shared_bytes: slots * keys * head_bytes + query_bytes })
     }
 
-    fn split_bytes(&self) -> usize {
-        self.shape.heads * (self.shape.padded_dim() + 4) * size_of::<f32>()
-    }
-
-    fn launches(&self, args: AttentionArgs, work: &AttentionWork, context: &Context) -> Vec<Launch> {
-        let mut launches = Vec::new();
-        if !work.splits.is_empty() {
-            // A second block on each SM loads while the first joins its sums, but leaves no room for the next launch.
-            let crowded = args.output.rows as usize * self.teams() > context.multiprocessors;
-            let blocks = context.multiprocessors * if crowded { 2 } else { 1 };
-            let launch = Launch::new(self.decode, [blocks, 1], self.decode_warps * 32, args);
-            launches.push(Launch { shared_bytes: self.decode_shared_bytes, ..launch });
-        }
-        if !work.query_blocks.is_empty() {
-            let blocks = [work.query_blocks.len() * self.shape.kv_heads, 1];
-            let launch = Launch::new(self.prompt, blocks, (PROMPT_WARPS + COPYING_WARPS) * 32, args);
-            launches.extend([self.store.launch(args), Launch { shared_bytes: self.prompt_shared_bytes, ..launch }]);
-        }
-        launches
+    fn kernel(self, shape: AttentionShape, set: &mut KernelSet) -> PromptKernel {
+        let Self { warps, slices, keys, slots, holds_queries, shared_bytes } = self;
+        let kernel = (shape.kernel("attention_prompt").constant("WARPS", warps))
+            .constant("SLICES", slices)
+            .constant("KEYS", keys)
+            .constant("SLOTS", slots)
+            .constant("HOLDS_QUERIES", holds_queries.into());
+        let (threads, queries) = ((warps + COPYING_WARPS) * 32, warps / slices * WARP_ROWS);
+        PromptKernel { id: set.add(kernel), threads, shared_bytes, queries }
     }
 }

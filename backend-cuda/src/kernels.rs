@@ -12,7 +12,7 @@ use castiron_gpu::{
 use castiron_graph::{DeltaShape, Result};
 
 use crate::{
-    attention::FlashAttention,
+    attention,
     stream::{MOST_ROWS, StreamMatmul},
     target::Target,
     tiled::TiledMatmul,
@@ -33,7 +33,7 @@ impl Kernels for Target {
     }
 
     fn attention(&self, shape: AttentionShape, set: &mut KernelSet) -> Box<dyn AttentionKernels> {
-        match FlashAttention::new(*self, shape, set) {
+        match attention::on_tensor_cores(*self, shape, set) {
             Some(attention) => Box::new(attention),
             None => Portable::attention(shape, set),
         }

@@ -6,7 +6,6 @@
 #pragma once
 #include "operand.cuh"
 #include "reduce.cuh"
-#include "rope.cuh"
 
 constexpr int GROUP_HEADS = HEADS / KV_HEADS, HEAD_PAIRS = PADDED_DIM / 2;
 
@@ -67,22 +66,4 @@ using Pair = Cache::Pair;
 // A page's sheet of keys. Its values follow.
 DEVICE u8* sheet_of(const AttentionArgs& attention, u32 page, int kv_head) {
   return attention.cache + (u64(page) * KV_HEADS + kv_head) * (2 * Cache::SHEET_BYTES);
-}
-
-DEVICE f32x2 head_turn(const AttentionArgs& attention, int pair, int position) {
-  return turn_of(attention.rope, smaller(pair, HEAD_DIM / 2 - 1), position);
-}
-
-// A pair of a head's queries or keys before it is turned, or of its values with a default `rope`. Padding is zero.
-DEVICE f32x2 head_pair(const Rope& rope, const f32* values, int heads, int row, int head, int pair) {
-  if (pair >= HEAD_DIM / 2) return {};
-  return load_pair(rope, row_of(values, heads * HEAD_DIM, row) + head * HEAD_DIM, HEAD_DIM, pair);
-}
-
-// Fails the step if the cache's type cannot hold the pair.
-DEVICE f32x2 within_range(const AttentionArgs& attention, f32x2 pair) {
-  constexpr f32 LIMIT = SAME_TYPE<Pair, f16x2> ? 65520.f : 0x1.ffp127f;
-  if (magnitude(pair.x) < LIMIT && magnitude(pair.y) < LIMIT) return pair;
-  *attention.step->out_of_range = 1;
-  return {};
 }

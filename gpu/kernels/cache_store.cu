@@ -1,19 +1,28 @@
-// Turns the step's keys, and stores them and its values in the cache. A block takes one row. Constants: THREADS,
-// FEWEST_ROWS.
-#include "cache.cuh"
+// Stores the keys and values of the step's prompts in the cache. A block takes one row, and 32 threads one head.
+// Constants: THREADS, and those of heads.cuh.
+#include "heads.cuh"
 
 KERNEL(AttentionArgs, THREADS) {
-  await_previous_launch();
+  constexpr int HELD = HEAD_PAIRS / 32;
   const int row = blockIdx.x;
   const RowInfo info = args.step->rows[row];
-  if (info.span_rows < FEWEST_ROWS) return;
-  const u32 page = args.step->pages[info.first_page + info.position / PAGE_POSITIONS];
-  for (int i = threadIdx.x; i < KV_HEADS * HEAD_PAIRS; i += THREADS) {
-    const int head = i / HEAD_PAIRS, pair = i % HEAD_PAIRS, slot = info.position % PAGE_POSITIONS;
-    const f32x2 key = head_pair(args.rope, args.keys, KV_HEADS, row, head, pair);
-    const f32x2 value = head_pair({}, args.values, KV_HEADS, row, head, pair);
-    u8* sheet = sheet_of(args, page, head);
-    Cache::store(sheet, slot, pair, within_range(args, turned(key, head_turn(args, pair, info.position))));
-    Cache::store(sheet + Cache::SHEET_BYTES, slot, pair, within_range(args, value));
+  const u32 page = info.span_rows < 2 ? 0 : args.step->pages[info.first_page + info.position / PAGE_POSITIONS];
+  await_previous_launch();
+  if (info.span_rows < 2) return;
+  for (int head = threadIdx.x / 32; head < KV_HEADS; head += THREADS / 32) {
+    HeadShare<32, HELD> shares[2];
+#pragma unroll
+    for (u32 role = KEY; role <= VALUE; role++) {
+      shares[role].aim(args, Role(role), row, info.position, head, threadIdx.x % 32);
+      shares[role].load();
+    }
+#pragma unroll
+    for (u32 role = KEY; role <= VALUE; role++) {
+      shares[role].finish(args);
+      u8* sheet = sheet_of(args, page, head) + role * Cache::SHEET_BYTES;
+#pragma unroll
+      for (int i = 0; i < HELD; i++)
+        Cache::store(sheet, u32(info.position) % PAGE_POSITIONS, shares[role].pair(i), shares[role].pairs[i]);
+    }
   }
 }

@@ -10,7 +10,7 @@ use castiron_graph::{CacheType, Footprint, Graph, Result, Rows, Signature, Weigh
 
 pub(crate) use constants::Constants;
 pub(crate) use lower::{Lowering, decoding_kernel};
-pub(crate) use rope::RopeRef;
+pub(crate) use rope::{RopeRef, RopeShape};
 
 use crate::{AttentionKernels, AttentionShape, Kernel, KernelSet, Kernels, Tiling, kernels::Fixed, tasks::Task};
 

@@ -5,10 +5,12 @@ mod delta_net;
 mod embed;
 mod experts;
 mod matmul;
+mod norm_sum;
 mod prepare;
 mod rowwise;
 
 use castiron_graph::Limits;
+pub(crate) use norm_sum::WIDEST_NORM_SUM;
 
 use crate::{Launch, launches::Launches};
 

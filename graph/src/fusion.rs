@@ -1,5 +1,6 @@
 //! The pass that groups ops into the stages that a backend runs.
 
+mod gather;
 mod pass;
 #[cfg(test)]
 mod tests;
@@ -21,13 +22,39 @@ pub struct Accepts {
     pub merged: usize,
     /// RoPE of the queries and keys within attention.
     pub rope: bool,
+    /// The same RoPE of the queries that share such a stage's cache.
+    pub shared_rope: bool,
+    /// Norms over the heads of queries, keys and values within attention.
+    pub head_norms: bool,
+    /// A sigmoid gate on attention's result.
+    pub attention_gate: bool,
+    /// The widest row of a [`NormSumStage`].
+    pub norm_sums: usize,
 }
 
 impl Accepts {
     /// Every op is a stage of its own.
-    pub const NOTHING: Self = Self { norm: false, epilogue: false, merged: 1, rope: false };
+    pub const NOTHING: Self = Self {
+        norm: false,
+        epilogue: false,
+        merged: 1,
+        rope: false,
+        shared_rope: false,
+        head_norms: false,
+        attention_gate: false,
+        norm_sums: 0,
+    };
     /// Every fusion that the pass knows.
-    pub const EVERYTHING: Self = Self { norm: true, epilogue: true, merged: usize::MAX, rope: true };
+    pub const EVERYTHING: Self = Self {
+        norm: true,
+        epilogue: true,
+        merged: usize::MAX,
+        rope: true,
+        shared_rope: true,
+        head_norms: true,
+        attention_gate: true,
+        norm_sums: usize::MAX,
+    };
 }
 
 /// Ops that run as one.
@@ -37,6 +64,8 @@ pub enum Stage {
     Matmul(MatmulStage),
     /// Attention over a cache.
     Attention(AttentionStage),
+    /// A residual plus a norm.
+    NormSum(NormSumStage),
     /// The graph's node for this value, which is never a matmul or attention.
     Single(Value),
 }
@@ -49,8 +78,12 @@ impl Stage {
                 [*input].into_iter().chain(products.iter().filter_map(|product| product.residual)).collect()
             }
             Self::Matmul(stage) => vec![stage.input],
-            Self::Attention(AttentionStage { query, keys: Keys::New { key, value }, .. }) => vec![*query, *key, *value],
-            Self::Attention(stage) => vec![stage.query],
+            &Self::Attention(AttentionStage { query, keys: Keys::New { key, value }, gate, .. }) => {
+                [query, key, value].into_iter().chain(gate).collect()
+            }
+            Self::Attention(stage) => [stage.query].into_iter().chain(stage.gate).collect(),
+            Self::NormSum(NormSumStage { residual, branch: Branch::One(value), .. }) => vec![*residual, *value],
+            Self::NormSum(NormSumStage { residual, branch: Branch::Two([a, b]), .. }) => vec![*residual, a.0, b.0],
             Self::Single(value) => graph.node(*value).op.inputs(),
         }
     }
@@ -63,6 +96,7 @@ impl Stage {
             }
             Self::Matmul(MatmulStage { products: Products::Gated { output, .. }, .. })
             | Self::Attention(AttentionStage { output, .. })
+            | Self::NormSum(NormSumStage { output, .. })
             | Self::Single(output) => vec![*output],
         }
     }
@@ -110,19 +144,25 @@ pub struct Product {
     pub output: Value,
 }
 
-/// Attention, with the rotation of its queries and keys.
+/// Attention, with what is done to its heads before it and to its result after it.
 #[derive(Clone, Debug)]
 pub struct AttentionStage {
-    /// Queries, before `rope`.
+    /// The attention node, by which later stages name its cache.
+    pub node: Value,
+    /// Queries, before their norm and `rope`.
     pub query: Value,
     /// What it attends over.
     pub keys: Keys,
-    /// Applied to the queries and keys first.
+    /// Applied first, to each head of the queries, of the keys and of the values.
+    pub norms: [Option<Norm>; 3],
+    /// Applied next, to the queries and any new keys.
     pub rope: Option<Rope>,
     /// The shape of the heads.
     pub shape: Attention,
     /// For each head, a score that has no value.
     pub sinks: Option<Vector>,
+    /// Its sigmoid multiplies the result, element by element.
+    pub gate: Option<Value>,
     /// The result.
     pub output: Value,
 }
@@ -132,11 +172,35 @@ pub struct AttentionStage {
 pub enum Keys {
     /// Stored in the stage's own cache first.
     New {
-        /// Keys, before `rope`.
+        /// Keys, before their norm and `rope`.
         key: Value,
-        /// Values.
+        /// Values, before their norm.
         value: Value,
     },
     /// Those in the cache of the earlier stage with this node.
     Shared(Value),
+}
+
+/// `(residual + norm(branch)) * factor`, with norms over whole rows.
+#[derive(Clone, Debug)]
+pub struct NormSumStage {
+    /// Added as it is.
+    pub residual: Value,
+    /// Added under the norm.
+    pub branch: Branch,
+    /// Applied to the branch.
+    pub norm: Norm,
+    /// Multiplies the sum.
+    pub factor: f32,
+    /// The result.
+    pub output: Value,
+}
+
+/// What a [`NormSumStage`] normalizes.
+#[derive(Clone, Debug)]
+pub enum Branch {
+    /// A value.
+    One(Value),
+    /// The sum of two, each under a norm of its own.
+    Two([(Value, Norm); 2]),
 }

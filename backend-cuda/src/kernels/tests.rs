@@ -1,7 +1,7 @@
 //! Launches are sound for every target, with no GPU at hand.
 
 use castiron_gpu::{AttentionWork, SpanInfo, Tiling, format::Format};
-use castiron_graph::{CacheType, WeightType};
+use castiron_graph::{Attention, CacheType, WeightType};
 
 use super::*;
 use crate::args::{StreamArgs, TiledArgs};
@@ -68,21 +68,39 @@ fn many_rows_cover_every_patch_and_leave_no_sharer_empty() {
     });
 }
 
+/// Llama's, gpt-oss's, Gemma 4's two, and the widest.
+fn attention_shapes() -> [Attention; 5] {
+    [(32, 8, 128, None), (64, 8, 64, Some(128)), (16, 8, 256, Some(1000)), (16, 2, 512, None), (1, 1, 1024, Some(70))]
+        .map(|(heads, kv_heads, head_dim, window)| Attention { window, ..Attention::new(heads, kv_heads, head_dim) })
+}
+
 #[test]
-fn splits_cover_a_sequence_and_never_become_fewer() {
-    for (name, multiprocessors) in CARDS {
-        let shape = AttentionShape { heads: 32, kv_heads: 8, head_dim: 128, window: None, cache_type: CacheType::F16 };
-        let kernels = Target::new(name, None).unwrap().attention(shape, &mut KernelSet::default());
-        let mut most = 0;
-        for position in (0..3000).chain([32_767, 1 << 20]) {
-            let mut work = AttentionWork::default();
-            kernels.divide(SpanInfo { row: 0, rows: 1, position, first_page: 0 }, multiprocessors, &mut work);
-            let end = work.splits.iter().try_fold(0, |end, split| {
-                (split.start == end && end % 16 == 0 && split.end > end).then_some(split.end)
-            });
-            assert_eq!(end, Some(position as i32 + 1), "{name}");
-            assert!(work.splits.len() >= most, "{name} at {position}");
-            most = work.splits.len();
+fn splits_cover_what_a_row_sees_and_never_become_fewer() {
+    for ((name, multiprocessors), cap) in CARDS.into_iter().flat_map(|card| [(card, None), (card, Some("portable"))]) {
+        for shape in attention_shapes() {
+            let target = Target::new(name, cap).unwrap();
+            let kernels = target.attention(AttentionShape::new(shape, CacheType::F16), &mut KernelSet::default());
+            let mut most = 0;
+            for position in (0..1500).chain([32_767, 1 << 20]) {
+                let mut work = AttentionWork::default();
+                kernels.divide(SpanInfo { rows: 1, position, ..SpanInfo::default() }, multiprocessors, &mut work);
+                let end = work.splits.iter().try_fold(shape.first_seen(position) as i32 / 16 * 16, |end, split| {
+                    (split.start == end && end % 16 == 0 && split.end > end).then_some(split.end)
+                });
+                assert_eq!(end, Some(position as i32 + 1), "{name} {shape:?}");
+                assert!(work.splits.len() >= most, "{name} {shape:?} at {position}");
+                most = work.splits.len();
+            }
+        }
+    }
+}
+
+#[test]
+fn heads_of_published_models_run_on_tensor_cores_from_ampere_on() {
+    for (name, _) in &CARDS[1..] {
+        for shape in &attention_shapes()[..4] {
+            let (target, shape) = (Target::new(name, None).unwrap(), AttentionShape::new(*shape, CacheType::F16));
+            assert!(attention::on_tensor_cores(target, shape, &mut KernelSet::default()).is_some(), "{name} {shape:?}");
         }
     }
 }

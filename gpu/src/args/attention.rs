@@ -3,12 +3,19 @@
 use super::{Activations, Address, StepInfo};
 
 crate::device_structs! {
-    /// A rotary embedding, or none if the turns are null.
+    /// A rotary embedding. Its shape is among the kernel's constants.
     struct Rope {
         /// For each pair, its turns per position times 2^64.
         turns: Address<u64>,
-        /// Whether a pair's elements are half a head apart.
-        halves: i32,
+        /// The same in a long span.
+        long_turns: Address<u64>,
+        gain: f32,
+    }
+
+    /// An RMS norm.
+    struct Norm {
+        gains: Address<f32>,
+        epsilon: f32,
     }
 
     /// Some of the positions that a span of one row attends to.
@@ -34,7 +41,7 @@ crate::device_structs! {
         end_query: i32,
     }
 
-    /// For every attention kernel.
+    /// For every attention kernel. Its constants say which of the fields after `scale` it reads.
     struct AttentionArgs {
         step: Address<StepInfo>,
         queries: Address<f32>,
@@ -44,8 +51,16 @@ crate::device_structs! {
         partials: Address<u8>,
         counters: Address<u32>,
         output: Activations,
-        rope: Rope,
         scale: f32,
+        soft_cap: f32,
+        rope: Rope,
+        sharpening_rate: f32,
+        sharpening_period: u32,
+        query_norm: Norm,
+        key_norm: Norm,
+        value_norm: Norm,
+        sinks: Address<f32>,
+        gate: Address<f32>,
     }
 
     /// For `rowwise.cu`. Each op reads the fields that it needs.
@@ -53,11 +68,27 @@ crate::device_structs! {
         step: Address<StepInfo>,
         a: Address<f32>,
         b: Address<f32>,
-        vector: Address<f32>,
+        /// A bias, a norm's gains, or the indices of columns.
+        vector: Address<u8>,
         output: Address<f32>,
         rope: Rope,
         width: i32,
-        head_dim: i32,
-        epsilon: f32,
+        input_width: i32,
+        /// The width of a head, or of what a norm spans.
+        run: i32,
+        /// An epsilon, a factor or a cap.
+        number: f32,
+    }
+
+    /// For `norm_sum.cu`.
+    struct NormSumArgs {
+        residual: Address<f32>,
+        terms: [Address<f32>; 2],
+        output: Address<f32>,
+        /// Of each term, if there are two.
+        term_norms: [Norm; 2],
+        norm: Norm,
+        width: i32,
+        factor: f32,
     }
 }

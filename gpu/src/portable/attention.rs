@@ -1,29 +1,39 @@
-//! Lays out launches of `attention_portable.cu`.
+//! Sizes `attention_portable_decode.cu` and `attention_portable_prompt.cu`, each within 48 KB of shared memory.
 
 use super::Portable;
-use crate::{
-    AttentionKernels, AttentionShape, AttentionWork, CacheStore, Context, KernelSet, Launch, args::AttentionArgs,
-    kernels::Fixed,
-};
+use crate::{AttentionKernels, AttentionShape, DecodeKernel, FlashAttention, KernelSet, PromptKernel};
 
-const THREADS: usize = 128;
+const PROMPT_THREADS: usize = 256;
 
 impl Portable {
     /// See [`Kernels::attention`](crate::Kernels::attention).
     pub fn attention(shape: AttentionShape, set: &mut KernelSet) -> Box<dyn AttentionKernels> {
-        let attend = Fixed::new(shape.kernel("attention_portable"), THREADS, set);
-        Box::new(Attention { store: CacheStore::new(shape, 1, set), attend, heads: shape.heads })
+        Box::new(FlashAttention::new(shape, decode(shape, set), prompt(shape, set), set))
     }
 }
 
-struct Attention {
-    store: CacheStore,
-    attend: Fixed,
-    heads: usize,
+fn decode(shape: AttentionShape, set: &mut KernelSet) -> DecodeKernel {
+    let width = shape.padded_dim();
+    // A thread holds its share of a team's queries and sums, and shared memory all the sums of every 32 threads.
+    let (most_heads, batch_positions) = match width {
+        64 => (8, 16),
+        128 => (8, 8),
+        256 => (8, 4),
+        512 => (4, 2),
+        _ => (1, 1),
+    };
+    let teams = shape.group_heads().div_ceil(most_heads);
+    let threads = if shape.group_heads().div_ceil(teams) * width <= 1024 { 256 } else { 128 };
+    let kernel = (shape.kernel("attention_portable_decode").constant("THREADS", threads))
+        .constant("TEAMS", teams)
+        .constant("BATCH_POSITIONS", batch_positions);
+    let round_positions = threads / 32 * batch_positions;
+    DecodeKernel { id: set.add(kernel), threads, shared_bytes: 0, teams, round_positions, blocks_per_multiprocessor: 2 }
 }
 
-impl AttentionKernels for Attention {
-    fn launches(&self, args: AttentionArgs, _: &AttentionWork, _: &Context) -> Vec<Launch> {
-        vec![self.store.launch(args), self.attend.launch([args.output.rows as usize, self.heads], args)]
-    }
+fn prompt(shape: AttentionShape, set: &mut KernelSet) -> PromptKernel {
+    let queries = ((16 << 10) / shape.padded_dim()).min(64);
+    let kernel =
+        shape.kernel("attention_portable_prompt").constant("THREADS", PROMPT_THREADS).constant("QUERIES", queries);
+    PromptKernel { id: set.add(kernel), threads: PROMPT_THREADS, shared_bytes: 0, queries }
 }

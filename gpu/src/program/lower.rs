@@ -7,13 +7,13 @@ use castiron_graph::{
     fusion::{self, Accepts, MatmulStage, Products, Stage},
 };
 
-use super::{ALIGNMENT, Buffer, BufferId, Cargo, Placed, Program, SOURCE, Shipment};
+use super::{ALIGNMENT, Buffer, BufferId, Cargo, Placed, Program, RopeShape, SOURCE, Shipment};
 use crate::{
     AttentionKernels, AttentionShape, Kernel, KernelSet, Kernels, MatmulKernels, MatmulShape, Tiling,
     args::MOST_PARTS,
     format::Format,
     kernels::Fixed,
-    tasks::{THREADS, Task},
+    tasks::{THREADS, Task, WIDEST_NORM_SUM},
 };
 
 impl Program {
@@ -23,7 +23,8 @@ impl Program {
         if signature.result_rows == Rows::All {
             graph.select_outputs(graph.result()?)?;
         }
-        let stages = fusion::fuse(&graph, Accepts { merged: MOST_PARTS, ..Accepts::EVERYTHING });
+        let stages =
+            fusion::fuse(&graph, Accepts { merged: MOST_PARTS, norm_sums: WIDEST_NORM_SUM, ..Accepts::EVERYTHING });
         let mut readers = HashMap::<_, Vec<_>>::new();
         for stage in &stages {
             stage.inputs(&graph).into_iter().for_each(|input| readers.entry(input).or_default().push(stage));
@@ -38,6 +39,7 @@ impl Program {
             buffers: Vec::new(),
             tasks: Vec::new(),
             attentions: Vec::new(),
+            caches: HashMap::new(),
             footprint: Footprint::default(),
             values: HashMap::new(),
             input_operand: None,
@@ -49,6 +51,7 @@ impl Program {
             match stage {
                 Stage::Matmul(stage) => lowering.matmul(stage)?,
                 Stage::Attention(stage) => lowering.attention(stage)?,
+                Stage::NormSum(stage) => lowering.norm_sum(stage),
                 Stage::Single(value) => lowering.single(*value)?,
             }
         }
@@ -75,6 +78,8 @@ pub(crate) struct Lowering<'a> {
     pub(crate) buffers: Vec<Buffer>,
     pub(crate) tasks: Vec<(Rows, Box<dyn Task>)>,
     pub(crate) attentions: Vec<(AttentionShape, Arc<dyn AttentionKernels>)>,
+    /// By attention node: the bytes of a page that lie before its own, and how its keys were turned.
+    pub(crate) caches: HashMap<Value, (u64, RopeShape)>,
     /// What the tasks so far keep of each page and each slot of state.
     pub(crate) footprint: Footprint,
     pub(crate) values: HashMap<Value, BufferId>,

@@ -8,38 +8,71 @@ use crate::{
     args::RowwiseArgs,
     kernels::Fixed,
     launches::Launches,
-    program::{BufferId, Lowering, NormRef, RopeRef},
+    program::{BufferId, Lowering, RopeRef, RopeShape},
 };
+
+/// The columns that a block takes at a time, where they do not depend on each other.
+const BLOCK_COLUMNS: usize = 4 * THREADS;
+/// The most blocks that share a row.
+const MOST_SHARES: usize = 1024;
 
 struct Rowwise {
     kernel: Fixed,
+    /// Blocks for each row.
+    shares: usize,
     inputs: Vec<BufferId>,
-    /// A norm's gains, or a bias.
-    vector: Option<NormRef>,
-    rope: Option<RopeRef>,
+    parameters: Parameters,
     output: BufferId,
+}
+
+/// See [`RowwiseArgs`].
+#[derive(Default)]
+struct Parameters {
+    vector: Option<usize>,
+    rope: Option<RopeRef>,
+    run: usize,
+    number: f32,
 }
 
 impl Lowering<'_> {
     pub(crate) fn rowwise(&mut self, value: Value) -> Result<()> {
-        let (op, constants) = (&self.graph.node(value).op, &mut self.cargo.constants);
-        let (name, vector, rope): (String, Option<NormRef>, Option<RopeRef>) = match op {
-            Op::RmsNorm(_, norm) => ("RmsNorm".into(), Some(constants.norm(norm)), None),
-            Op::Bias(_, bias) => ("Bias".into(), Some(NormRef { gains: constants.vector(bias), epsilon: 0.0 }), None),
-            Op::Add(..) => ("Add".into(), None, None),
-            Op::Mul(..) => ("Mul".into(), None, None),
-            Op::Activate(_, activation) => (format!("Activate<{activation:?}>"), None, None),
-            Op::Softmax(_) => ("Softmax".into(), None, None),
-            Op::Rope(_, rope) => ("Rotate".into(), None, Some(constants.rope(rope))),
-            Op::SelectOutputs(_) => ("SelectOutputs".into(), None, None),
+        let (node, constants, none) = (self.graph.node(value), &mut self.cargo.constants, Parameters::default());
+        let mut shares = node.width.div_ceil(BLOCK_COLUMNS);
+        let (op, parameters): (String, _) = match &node.op {
+            Op::RmsNorm(_, norm) => {
+                let (run, vector) = (norm.gains.len(), Some(constants.vector(&norm.gains)));
+                let lanes = if run <= BLOCK_COLUMNS { 32 } else { THREADS };
+                shares = (node.width / run).div_ceil(THREADS / lanes);
+                (format!("RmsNorm<{lanes}>"), Parameters { vector, run, number: norm.epsilon, ..none })
+            }
+            Op::Softmax(_) => {
+                shares = 1;
+                ("Softmax".into(), none)
+            }
+            Op::Bias(_, bias) => ("Bias".into(), Parameters { vector: Some(constants.vector(bias)), ..none }),
+            Op::Add(..) => ("Add".into(), none),
+            Op::Mul(..) => ("Mul".into(), none),
+            Op::Activate(_, activation) => (format!("Activate<{activation:?}>"), none),
+            &Op::Scale(_, number) => ("Scale".into(), Parameters { number, ..none }),
+            &Op::SoftCap(_, number) => ("SoftCap".into(), Parameters { number, ..none }),
+            Op::Columns(_, columns) => {
+                let vector = Some(constants.place(columns.as_ptr().addr(), columns));
+                ("Columns".into(), Parameters { vector, ..none })
+            }
+            Op::Rope(_, rope) => {
+                let parameters = Parameters { rope: Some(constants.rope(rope)), run: rope.head_dim, ..none };
+                (format!("Rotate<{}>", RopeShape::of(rope)), parameters)
+            }
+            Op::SelectOutputs(_) => ("SelectOutputs".into(), none),
             _ => return Err(Error::Unsupported("a GPU lacks one of the graph's ops".into())),
         };
-        let kernel = Kernel::new("rowwise").label(name.replace(['<', '>'], "")).line(format_args!("#define OP {name}"));
+        let label = op.replace(|letter: char| !letter.is_alphanumeric(), "");
+        let kernel = Kernel::new("rowwise").label(label).line(format_args!("#define OP {op}"));
         let kernel = Fixed::new(kernel, THREADS, &mut self.kernels);
-        let inputs: Vec<_> = op.inputs().into_iter().map(|input| self.read(input)).collect();
+        let inputs: Vec<_> = node.op.inputs().into_iter().map(|input| self.read(input)).collect();
         let output = self.write(value, false);
-        self.buffers[output].selected_from = matches!(op, Op::SelectOutputs(_)).then(|| inputs[0]);
-        self.push(output, Rowwise { kernel, inputs, vector, rope, output });
+        self.buffers[output].selected_from = matches!(node.op, Op::SelectOutputs(_)).then(|| inputs[0]);
+        self.push(output, Rowwise { kernel, shares: shares.min(MOST_SHARES), inputs, parameters, output });
         Ok(())
     }
 }
@@ -49,18 +82,20 @@ impl Task for Rowwise {
         if step.resolve(self.output) != self.output {
             return vec![];
         }
-        let output = step.activations(self.output);
+        let (input, output) = (step.activations(self.inputs[0]), step.activations(self.output));
+        let Parameters { vector, rope, run, number } = self.parameters;
         let args = RowwiseArgs {
             step: step.info(0),
-            a: step.values(self.inputs[0]),
+            a: input.values,
             b: step.values(self.inputs[self.inputs.len() - 1]),
-            vector: self.vector.map(|vector| step.constant(vector.gains)).unwrap_or_default(),
+            vector: vector.map(|vector| step.constant(vector)).unwrap_or_default(),
             output: output.values,
-            rope: self.rope.map(|rope| rope.at(step)).unwrap_or_default(),
+            rope: rope.map(|rope| rope.at(step)).unwrap_or_default(),
             width: output.width,
-            head_dim: self.rope.map_or(0, |rope| rope.head_dim as i32),
-            epsilon: self.vector.map_or(0.0, |vector| vector.epsilon),
+            input_width: input.width,
+            run: run as i32,
+            number,
         };
-        vec![self.kernel.launch([output.rows as usize, 1], args)]
+        vec![self.kernel.launch([output.rows as usize, self.shares], args)]
     }
 }

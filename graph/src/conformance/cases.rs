@@ -4,6 +4,7 @@
 //! share shapes where they can.
 
 mod attention;
+mod attention_layers;
 mod choice;
 mod experts;
 mod fusion;
@@ -23,9 +24,17 @@ const FEW_ROW_COUNTS: [usize; 4] = [1, 11, 50, 140];
 
 pub fn ordinary() -> Vec<Case> {
     let mut table = Table::default();
-    for add in
-        [ops::add, matmul::add, fusion::add, attention::add, range::add, choice::add, experts::add, transformer::add]
-    {
+    for add in [
+        ops::add,
+        matmul::add,
+        fusion::add,
+        attention::add,
+        attention_layers::add,
+        range::add,
+        choice::add,
+        experts::add,
+        transformer::add,
+    ] {
         add(&mut table);
     }
     table.0

@@ -55,6 +55,12 @@ pub fn normalize(graph: &mut Graph, x: Value) -> Result<Value> {
     graph.rms_norm(x, vector_for(graph, x, 2.0, 0.3), 1e-5)
 }
 
+/// `x` under a norm over runs of `width`, with random gains near one.
+pub fn normalize_runs(graph: &mut Graph, x: Value, width: usize) -> Result<Value> {
+    let gains = vector_for(graph, x, 1.0, 0.2)[..width].into();
+    graph.rms_norm(x, gains, 1e-5)
+}
+
 /// `x` plus a random bias.
 pub fn add_bias(graph: &mut Graph, x: Value, mean: f32) -> Result<Value> {
     graph.bias(x, vector_for(graph, x, mean, 0.3))

@@ -2,8 +2,8 @@
 
 use std::sync::Arc;
 
-use super::{Accepts, AttentionStage, Keys, MatmulStage, Product, Products, Stage};
-use crate::{Graph, Op, Rope, Value, Weight};
+use super::{Accepts, MatmulStage, Product, Products, Stage};
+use crate::{Graph, Op, Value, Weight};
 
 /// Groups the graph's ops into stages, in an order in which they can run.
 ///
@@ -11,6 +11,7 @@ use crate::{Graph, Op, Rope, Value, Weight};
 /// on are left out, so the last stage has one output, the result.
 pub fn fuse(graph: &Graph, accepts: Accepts) -> Vec<Stage> {
     let mut pass = Pass::new(graph, accepts);
+    let mut gathered = pass.gather();
     let mut stages = Vec::new();
     for (value, node) in graph.values() {
         if !pass.pending[value.0] {
@@ -18,20 +19,8 @@ pub fn fuse(graph: &Graph, accepts: Accepts) -> Vec<Stage> {
         }
         let stage = match node.op {
             Op::RmsNorm(_, ref norm) if norm.gains.len() == node.width && pass.moves_into_matmuls(value) => continue,
-            Op::Rope(..) if pass.sole_reader(value).is_some_and(|reader| pass.rotation(reader).is_some()) => continue,
             Op::Matmul(input, _) => Stage::Matmul(pass.matmuls(input, value)),
-            Op::Attention { query, key, value: values, shape, ref sinks } => {
-                let rotation = pass.rotation(value);
-                let (query, key, rope) = rotation.map_or((query, key, None), |(q, k, rope)| (q, k, Some(rope.clone())));
-                let keys = Keys::New { key, value: values };
-                Stage::Attention(AttentionStage { query, keys, rope, shape, sinks: sinks.clone(), output: value })
-            }
-            Op::SharedAttention { query, source } => {
-                let (keys, shape) =
-                    (Keys::Shared(source), graph.attention_shape(source).expect("the graph checked it"));
-                Stage::Attention(AttentionStage { query, keys, rope: None, shape, sinks: None, output: value })
-            }
-            _ => Stage::Single(value),
+            _ => gathered.remove(&value).unwrap_or(Stage::Single(value)),
         };
         for output in stage.outputs() {
             pass.pending[output.0] = false;
@@ -57,13 +46,13 @@ struct Gate {
     products: Products,
 }
 
-struct Pass<'a> {
-    graph: &'a Graph,
-    accepts: Accepts,
+pub(super) struct Pass<'a> {
+    pub(super) graph: &'a Graph,
+    pub(super) accepts: Accepts,
     /// The needed nodes that read each value, in order. One that reads it twice is listed twice.
     readers: Vec<Vec<Value>>,
     /// Needed, and in no stage so far.
-    pending: Vec<bool>,
+    pub(super) pending: Vec<bool>,
     /// Written by a stage so far.
     computed: Vec<bool>,
 }
@@ -84,11 +73,11 @@ impl<'a> Pass<'a> {
         Self { graph, accepts, readers, pending, computed: vec![false; count] }
     }
 
-    fn op(&self, value: Value) -> &'a Op {
+    pub(super) fn op(&self, value: Value) -> &'a Op {
         &self.graph.node(value).op
     }
 
-    fn sole_reader(&self, value: Value) -> Option<Value> {
+    pub(super) fn sole_reader(&self, value: Value) -> Option<Value> {
         match self.readers[value.0][..] {
             [reader] => Some(reader),
             _ => None,
@@ -98,17 +87,6 @@ impl<'a> Pass<'a> {
     /// The one node that reads a product, if the backend takes epilogues.
     fn epilogue(&self, value: Value) -> Option<(Value, &'a Op)> {
         self.sole_reader(value).filter(|_| self.accepts.epilogue).map(|reader| (reader, self.op(reader)))
-    }
-
-    /// The unrotated queries and keys of an attention node that can rotate them itself.
-    fn rotation(&self, attention: Value) -> Option<(Value, Value, &'a Rope)> {
-        let &Op::Attention { query, key, shape, .. } = self.op(attention) else { return None };
-        let (Op::Rope(plain_query, rope), Op::Rope(plain_key, key_rope)) = (self.op(query), self.op(key)) else {
-            return None;
-        };
-        let private = self.sole_reader(query).and(self.sole_reader(key)).is_some();
-        let alike = rope == key_rope && rope.head_dim == shape.head_dim;
-        (self.accepts.rope && private && alike).then_some((*plain_query, *plain_key, rope))
     }
 
     fn moves_into_matmuls(&self, norm: Value) -> bool {

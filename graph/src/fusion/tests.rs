@@ -16,7 +16,13 @@ fn describe(graph: &Graph, accepts: Accepts) -> Vec<String> {
             };
             words(&[(norm.is_some(), "norm "), (true, &products)])
         }
-        Stage::Attention(stage) => words(&[(stage.rope.is_some(), "rope "), (true, "attention")]),
+        Stage::Attention(AttentionStage { norms: [query, key, value], rope, gate, .. }) => {
+            let norms = words(&[(query.is_some(), "q "), (key.is_some(), "k "), (value.is_some(), "v ")]);
+            words(&[(true, &norms), (rope.is_some(), "rope "), (true, "attention"), (gate.is_some(), " gate")])
+        }
+        Stage::NormSum(NormSumStage { branch, factor, .. }) => {
+            words(&[(true, "norm sum"), (matches!(branch, Branch::Two(_)), " of two"), (*factor != 1.0, " scaled")])
+        }
         Stage::Single(value) => format!("{:?}", graph.node(*value).op).split('(').next().unwrap().into(),
     };
     fuse(graph, accepts).iter().map(stage).collect()
@@ -103,18 +109,58 @@ fn unlike_rotations_stay_outside_attention() {
 }
 
 #[test]
+fn what_todays_models_add_to_a_layer_takes_no_stage_of_its_own() {
+    let cases = conformance::cases();
+    for (name, expected) in [
+        ("f16/head_norms", &["W,W,W", "q k rope attention"][..]),
+        ("f16/gate", &["W,W,W,W", "q k rope attention gate", "W"]),
+        ("f16/keys_as_values", &["W,W", "q k v rope attention"]),
+        ("f16/wide_window", &["W,W,W,W", "q k v rope attention", "q rope attention", "Add"]),
+        ("norm_sum/1", &["Bias", "norm sum"]),
+        ("norm_sum/2", &["Bias", "Mul", "norm sum of two scaled"]),
+    ] {
+        let case = cases.iter().find(|case| case.name().contains(name)).unwrap();
+        assert_eq!(describe(&case.build().unwrap().graph, Accepts::EVERYTHING)[1..], *expected);
+    }
+}
+
+#[test]
+fn a_gate_never_moves_attention_behind_a_reader_of_its_cache() {
+    let stages = fused(|graph, x, _| {
+        let first = graph.attention(x, x, x, attention_shape(1, 1, 32))?;
+        let gate = graph.shared_attention(x, first).and_then(|second| graph.activate(second, Activation::Sigmoid))?;
+        graph.mul(first, gate)
+    });
+    assert_eq!(stages, ["attention", "attention", "Activate", "Mul"]);
+}
+
+#[test]
+fn a_norm_over_other_runs_than_heads_or_rows_stays_apart() {
+    let stages = fused(|graph, x, _| {
+        let query = graph.rms_norm(x, ones(), 0.0)?;
+        let attended = graph.attention(query, x, x, attention_shape(2, 2, 16))?;
+        graph.rms_norm(attended, ones()[..16].into(), 0.0).and_then(|normed| graph.add(x, normed))
+    });
+    assert_eq!(stages, ["RmsNorm", "attention", "RmsNorm", "Add"]);
+}
+
+#[test]
 fn nodes_that_the_result_does_not_need_are_dropped() {
     assert_eq!(fused(|graph, x, weight| graph.matmul(x, weight).and_then(|_| graph.softmax(x))), ["Softmax"]);
 }
 
 #[test]
 fn every_stage_reads_what_an_earlier_one_wrote() {
-    let wanted = |name: &str| name.starts_with("fusion/") || name.starts_with("transformer/");
+    let wanted =
+        |name: &str| ["fusion/", "transformer/", "attention/f16/"].iter().any(|family| name.starts_with(family));
     for case in conformance::cases().iter().filter(|case| wanted(case.name())) {
         let graph = case.build().unwrap().graph;
         assert_eq!(fuse(&graph, Accepts::NOTHING).len(), graph.nodes().len());
-        for bits in 0..32 {
-            let accepts = Accepts { norm: bits & 1 > 0, epilogue: bits & 2 > 0, rope: bits & 4 > 0, merged: bits >> 3 };
+        for bits in 0..512 {
+            let [norm, epilogue, rope, shared_rope, head_norms, attention_gate, sums] =
+                std::array::from_fn(|bit| bits >> bit & 1 > 0);
+            let (merged, norm_sums) = (bits >> 7, if sums { usize::MAX } else { 0 });
+            let accepts = Accepts { norm, epilogue, merged, rope, shared_rope, head_norms, attention_gate, norm_sums };
             let mut written = Vec::new();
             for stage in fuse(&graph, accepts) {
                 assert!(stage.inputs(&graph).iter().all(|input| written.contains(input)), "{}", case.name());

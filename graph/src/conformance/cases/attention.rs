@@ -29,7 +29,7 @@ pub(super) fn add(table: &mut Table) {
 }
 
 /// A prompt in chunks that start and end within pages, then single rows across a page's edge.
-fn chunks(graph: Graph, cache_type: CacheType) -> Result<Trial> {
+pub(super) fn chunks(graph: Graph, cache_type: CacheType) -> Result<Trial> {
     let (pages, mut position) = (&scattered_pages(1, 5)[0], 0);
     let steps = [1, 36, 150, 5, 16, 46, 1, 1, 1, 1].map(|rows| {
         position += rows;
@@ -39,7 +39,7 @@ fn chunks(graph: Graph, cache_type: CacheType) -> Result<Trial> {
 }
 
 /// Sequences of unlike lengths: prompts together, single rows together, both at once, and pages used again.
-fn sequences(graph: Graph, cache_type: CacheType) -> Result<Trial> {
+pub(super) fn sequences(graph: Graph, cache_type: CacheType) -> Result<Trial> {
     let pages = scattered_pages(24, 3);
     let mut lengths = [0; 24];
     let mut advance = |rows: &[(usize, usize)]| {
@@ -62,7 +62,7 @@ fn sequences(graph: Graph, cache_type: CacheType) -> Result<Trial> {
 }
 
 /// Thousands of positions, which a backend splits and merges. Some rows lie before a likely split and some after.
-fn long(graph: Graph, cache_type: CacheType) -> Result<Trial> {
+pub(super) fn long(graph: Graph, cache_type: CacheType) -> Result<Trial> {
     let pages = &scattered_pages(1, 66)[0];
     let mut steps = attention_history(pages);
     for (position, rows) in [(4200, 1), (4096, 1), (4095, 1), (2040, 12), (1000, 70)] {
@@ -72,7 +72,7 @@ fn long(graph: Graph, cache_type: CacheType) -> Result<Trial> {
 }
 
 /// One row alone, and among rows of longer and shorter sequences that share its history.
-fn same_bits(graph: Graph, cache_type: CacheType) -> Result<Trial> {
+pub(super) fn same_bits(graph: Graph, cache_type: CacheType) -> Result<Trial> {
     let history: Vec<u32> = (0..24).collect();
     let row = |sequence: usize| {
         let shared = (11 + 7 * sequence) % 25;

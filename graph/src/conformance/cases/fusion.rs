@@ -1,4 +1,4 @@
-//! Graphs that the fusion pass turns into each kind of matmul stage.
+//! Graphs that the fusion pass turns into each kind of matmul stage, and into sums with a norm.
 
 use super::{ROW_COUNTS, Table, changed_rows, matmul::same_bits, plain_rows, scale};
 use crate::{
@@ -38,6 +38,25 @@ pub(super) fn add(table: &mut Table) {
         });
         table.case(format!("fusion/gate/{name}/same_bits"), move || same_bits(graph()?));
     }
+    for (terms, width) in [(1, 101), (2, 2814)] {
+        let graph = move || graph_on(width, |graph, x| norm_sum(graph, x, terms));
+        table.case(format!("fusion/norm_sum/{terms}"), move || {
+            changed_rows(graph()?, &[1, 11], |index, row| scale(row, [1.0, 1e-3, 30.0][index % 3]))
+        });
+        table.case(format!("fusion/norm_sum/{terms}/same_bits"), move || same_bits(graph()?));
+    }
+}
+
+/// The end of a Gemma block: of one term, or of two and with a factor.
+fn norm_sum(graph: &mut Graph, x: Value, terms: usize) -> Result<Value> {
+    let mut branch = add_bias(graph, x, 0.0)?;
+    if terms == 2 {
+        let other = graph.mul(x, x)?;
+        let (first, second) = (normalize(graph, branch)?, normalize(graph, other)?);
+        branch = graph.add(first, second)?;
+    }
+    let sum = normalize(graph, branch).and_then(|normed| graph.add(x, normed))?;
+    if terms == 2 { graph.scale(sum, 0.7) } else { Ok(sum) }
 }
 
 /// A norm, then matrices of unlike heights, the last with a bias. Further matmuls bring them to one width to be added.

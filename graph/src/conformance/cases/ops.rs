@@ -2,9 +2,9 @@
 
 use super::{FEW_ROW_COUNTS, Table, changed_rows, plain_rows, scale, step, trial, values};
 use crate::{
-    Activation, Graph, Input, Pairing, Span, WeightType,
+    Activation, Graph, Input, LongRope, Pairing, Rope, Span, WeightType,
     conformance::{
-        graphs::{add_bias, graph_on, normalize, project},
+        graphs::{add_bias, graph_on, normalize, normalize_runs, project},
         random_rows, random_weight, rope, span,
     },
 };
@@ -28,13 +28,18 @@ pub(super) fn add(table: &mut Table) {
             })
         });
     }
-    for (name, pairing, head_dim) in [("adjacent", Pairing::Adjacent, 64), ("halves", Pairing::Halves, 96)] {
+    let long = Some(LongRope { after: 4096, frequencies: (1..=10).map(|pair| 0.5 / f64::from(pair)).collect() });
+    let partial = Rope { head_dim: 50, long, gain: 1.3, ..rope(20, Pairing::Halves) };
+    for (name, rope) in
+        [("adjacent", rope(64, Pairing::Adjacent)), ("halves", rope(96, Pairing::Halves)), ("partial", partial)]
+    {
         table.case(format!("op/rope/{name}"), move || {
-            let width = 3 * head_dim;
-            let at = |(position, rows)| Span { position, ..values(random_rows(rows, width, position as u64), width) };
+            let width = 3 * rope.head_dim;
+            let rows = |position: usize, count| values(random_rows(count, width, position as u64), width);
+            let at = |(position, count)| Span { position, long: position > 4000, ..rows(position, count) };
             // An angle formed in f32 is a hundredth of a radian off at the last of these.
             let steps = [step([at((0, 70))]), step([(4095, 2), (1, 1), (32_767, 3), (262_000, 20)].map(at))];
-            trial(graph_on(width, |graph, x| graph.rope(x, &rope(head_dim, pairing)))?, steps)
+            trial(graph_on(width, |graph, x| graph.rope(x, &rope))?, steps)
         });
     }
     outputs(table);
@@ -49,16 +54,37 @@ fn elementwise(table: &mut Table) {
         });
     }
     table.case("op/bias", || plain_rows(graph_on(101, |graph, x| add_bias(graph, x, 0.0))?, &FEW_ROW_COUNTS));
-    table.case("op/silu", || {
-        let change = |index: usize, row: &mut [f32]| scale(row, [3.0, 1e-4, 200.0][index % 3]);
-        changed_rows(graph_on(101, |graph, x| graph.activate(x, Activation::Silu))?, &FEW_ROW_COUNTS, change)
+    for (name, activation) in
+        [("silu", Activation::Silu), ("gelu_tanh", Activation::GeluTanh), ("sigmoid", Activation::Sigmoid)]
+    {
+        table.case(format!("op/{name}"), move || {
+            changed_rows(graph_on(101, |graph, x| graph.activate(x, activation))?, &FEW_ROW_COUNTS, unlike_sizes)
+        });
+    }
+    table.case("op/soft_cap", || {
+        changed_rows(graph_on(2501, |graph, x| graph.soft_cap(x, 30.0))?, &[1, 11], unlike_sizes)
     });
+    table.case("op/scale", || plain_rows(graph_on(101, |graph, x| graph.scale(x, -2.5))?, &FEW_ROW_COUNTS));
+    table.case("op/columns", || {
+        let columns = (0..1030).map(|index| index * 37 % 101).collect();
+        plain_rows(graph_on(101, |graph, x| graph.columns(x, columns))?, &FEW_ROW_COUNTS)
+    });
+    for (heads, head_dim) in [(11, 50), (2, 1100)] {
+        table.case(format!("op/rms_norm/heads_of_{head_dim}"), move || {
+            let change = |_, row: &mut [f32]| scale(&mut row[..head_dim], 1e-3);
+            changed_rows(graph_on(heads * head_dim, |graph, x| normalize_runs(graph, x, head_dim))?, &[1, 11], change)
+        });
+    }
     for (name, op) in [("add", Graph::add as fn(&mut Graph, _, _) -> _), ("mul", Graph::mul)] {
         table.case(format!("op/{name}"), move || {
             let graph = graph_on(101, |graph, x| add_bias(graph, x, 1.0).and_then(|other| op(graph, x, other)))?;
             plain_rows(graph, &FEW_ROW_COUNTS)
         });
     }
+}
+
+fn unlike_sizes(index: usize, row: &mut [f32]) {
+    scale(row, [3.0, 1e-4, 200.0][index % 3]);
 }
 
 /// Steps in which only some rows are outputs, or none.

@@ -1,0 +1,9 @@
+// Rows of f32 four columns at a time. A row is padded to whole spans, so its last quad may be read and written whole.
+#pragma once
+#include "operand.cuh"
+#include "reduce.cuh"
+
+using Quad = Packed<f32, 4>;
+
+DEVICE Quad quad_at(const f32* row, int column) { return *reinterpret_cast<const Quad*>(row + column); }
+DEVICE void store_quad(f32* row, int column, Quad quad) { *reinterpret_cast<Quad*>(row + column) = quad; }

@@ -1,0 +1,124 @@
+//! Divides a step between a kernel for spans of one row and a kernel for prompts.
+
+use super::{AttentionKernels, AttentionShape, AttentionWork};
+use crate::{
+    Context, KernelId, KernelSet, Launch, SpanInfo,
+    args::{AttentionArgs, QueryBlock, Split},
+    kernels::Fixed,
+};
+
+/// Splits start at multiples of this.
+const SPLIT_POSITIONS: usize = 16;
+
+/// A kernel built on `split.cuh`, whose blocks take splits in turn.
+pub struct DecodeKernel {
+    /// The kernel.
+    pub id: KernelId,
+    /// Threads in a block.
+    pub threads: usize,
+    /// Dynamic shared memory for a block.
+    pub shared_bytes: usize,
+    /// The blocks that share a key head's query heads.
+    pub teams: usize,
+    /// The positions that a block takes at a time.
+    pub round_positions: usize,
+    /// The blocks of one long sequence that fill a multiprocessor.
+    pub blocks_per_multiprocessor: usize,
+}
+
+/// A kernel that takes a query block of one key head in each block.
+pub struct PromptKernel {
+    /// The kernel.
+    pub id: KernelId,
+    /// Threads in a block.
+    pub threads: usize,
+    /// Dynamic shared memory for a block.
+    pub shared_bytes: usize,
+    /// Queries in a block, at least 16.
+    pub queries: usize,
+}
+
+/// Attention by a backend's two kernels.
+pub struct FlashAttention {
+    shape: AttentionShape,
+    decode: DecodeKernel,
+    /// Stores a prompt's keys and values, unless the cache is another stage's.
+    store: Option<Fixed>,
+    prompt: PromptKernel,
+}
+
+impl FlashAttention {
+    /// Adds the kernel that stores a prompt's keys and values to `set`.
+    pub fn new(shape: AttentionShape, decode: DecodeKernel, prompt: PromptKernel, set: &mut KernelSet) -> Self {
+        let threads = 32 * shape.kv_heads.next_multiple_of(2).min(8);
+        let store = (!shape.extras.shares_cache).then(|| Fixed::new(shape.kernel("cache_store"), threads, set));
+        Self { shape, decode, store, prompt }
+    }
+
+    fn blocks_per_split(&self) -> usize {
+        self.shape.kv_heads * self.decode.teams
+    }
+
+    /// Splits depend on the sequence's length alone, so a row has the same bits among any others.
+    fn split(&self, span: SpanInfo, multiprocessors: usize, splits: &mut Vec<Split>) {
+        let end = span.position + 1;
+        let seen = self.shape.window.map_or(end, |window| window.min(end));
+        let rounds = seen.div_ceil(self.decode.round_positions);
+        let most = multiprocessors * self.decode.blocks_per_multiprocessor / self.blocks_per_split();
+        // Joining splits costs about as much as two more rounds.
+        let count = if rounds <= 3 { 1 } else { rounds.div_ceil(2).min(most).min(seen / SPLIT_POSITIONS).max(1) };
+        let skipped = (end - seen) / SPLIT_POSITIONS;
+        let batches = end.div_ceil(SPLIT_POSITIONS) - skipped;
+        let boundary = |index: usize| ((skipped + batches * index / count) * SPLIT_POSITIONS).min(end);
+        let first_of_row = splits.len() as i32;
+        splits.extend((0..count).map(|index| Split {
+            row: span.row as i32,
+            position: span.position as i32,
+            first_page: span.first_page as i32,
+            start: boundary(index) as i32,
+            end: boundary(index + 1) as i32,
+            index: index as i32,
+            count: count as i32,
+            first_of_row,
+        }));
+    }
+}
+
+impl AttentionKernels for FlashAttention {
+    fn divide(&self, span: SpanInfo, multiprocessors: usize, work: &mut AttentionWork) {
+        if span.rows == 1 {
+            return self.split(span, multiprocessors, &mut work.splits);
+        }
+        let (queries, block) = (span.rows * self.shape.group_heads(), self.prompt.queries);
+        // The last queries see the most keys, so they start first.
+        work.query_blocks.extend((0..queries).step_by(block).rev().map(|first| QueryBlock {
+            row: span.row as i32,
+            position: span.position as i32,
+            first_page: span.first_page as i32,
+            first_query: first as i32,
+            end_query: queries.min(first + block) as i32,
+        }));
+    }
+
+    fn split_bytes(&self) -> usize {
+        self.shape.heads * (self.shape.padded_dim() + 4) * size_of::<f32>()
+    }
+
+    fn launches(&self, args: AttentionArgs, work: &AttentionWork, context: &Context) -> Vec<Launch> {
+        let (mut launches, rows) = (Vec::new(), args.output.rows as usize);
+        if !work.splits.is_empty() {
+            let DecodeKernel { id, threads, shared_bytes, blocks_per_multiprocessor, .. } = self.decode;
+            // Twice the blocks load while others join their sums, but leave no room for the next launch.
+            let crowded = rows * self.blocks_per_split() > context.multiprocessors;
+            let blocks = context.multiprocessors * blocks_per_multiprocessor * if crowded { 2 } else { 1 };
+            launches.push(Launch { shared_bytes, ..Launch::new(id, [blocks, 1], threads, args) });
+        }
+        if !work.query_blocks.is_empty() {
+            let PromptKernel { id, threads, shared_bytes, .. } = self.prompt;
+            let blocks = [work.query_blocks.len() * self.shape.kv_heads, 1];
+            launches.extend(self.store.map(|store| store.launch([rows, 1], args)));
+            launches.push(Launch { shared_bytes, ..Launch::new(id, blocks, threads, args) });
+        }
+        launches
+    }
+}
