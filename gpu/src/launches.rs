@@ -17,7 +17,6 @@ pub(crate) struct Launches<'a> {
     pub(crate) limits: &'a Limits,
     pub(crate) size: StepSize,
     /// The spans of more than one row. A step that has none may be recorded, and must not depend on its spans.
-    #[allow(dead_code)]
     pub(crate) long_spans: &'a [SpanInfo],
     pub(crate) work: &'a [AttentionWork],
 }
@@ -108,7 +107,6 @@ impl Launches<'_> {
     }
 
     /// A task's slots of state, one after another. `offset` is the bytes of a slot that earlier tasks hold.
-    #[allow(dead_code)]
     pub(crate) fn states(&self, offset: u64) -> Address<f32> {
         self.workspace
             .cache

@@ -5,6 +5,7 @@ use castiron_graph::{Input, Limits, PAGE_POSITIONS, Step, StepSize};
 use crate::{
     AttentionWork, Handle, HostMemory, Program,
     args::{Address, Choice, OutputInfo, QueryBlock, RowInfo, Split, StepInfo},
+    delta_net::CHAIN_ROWS,
 };
 
 /// Arrays start at multiples of this, which is also the unit in which they are copied.
@@ -90,6 +91,7 @@ impl Description {
                 is_long: span.long.into(),
                 read_state: span.state.read,
                 write_state: span.state.write,
+                chain: if row == 0 && rows <= CHAIN_ROWS { rows as i32 } else { 0 },
             }));
             self.outputs.extend((rows - span.outputs..rows).map(|row| OutputInfo {
                 seed: span.sampling.seed,

@@ -18,6 +18,8 @@ crate::device_structs! {
         /// Its span's slots of recurrent state.
         read_state: u32,
         write_state: u32,
+        /// The rows from this one on that a delta net takes in turn, as in decoding. Zero for any but the first of them.
+        chain: i32,
     }
 
     /// One output of a step.

@@ -6,6 +6,7 @@
 mod attention;
 mod attention_layers;
 mod choice;
+mod delta_net;
 mod experts;
 mod fusion;
 mod large;
@@ -32,6 +33,7 @@ pub fn ordinary() -> Vec<Case> {
         attention_layers::add,
         range::add,
         choice::add,
+        delta_net::add,
         experts::add,
         transformer::add,
     ] {
