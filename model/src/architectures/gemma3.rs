@@ -50,11 +50,13 @@ fn read_folder(model: &Settings, config: &mut Config) -> Result<()> {
 /// What Gemma 3 and 4 share: the window, a RoPE for each kind of layer, and the cap on logits.
 pub(super) fn read_layers(model: &Settings, config: &mut Config, full_head_dim: usize) -> Result<()> {
     let by_kind = model.section("rope_parameters")?;
+    by_kind.forbid("rope_type")?;
     let (sliding, full) = (by_kind.section("sliding_attention")?, by_kind.section("full_attention")?);
     config.window_rope = Some(RopeConfig::from_folder(model, &sliding, config.rope.head_dim, "rope_local_base_freq")?);
-    // In the older spelling, the only RoPE is that of the full layers.
-    if by_kind.has("full_attention") || full_head_dim != config.rope.head_dim {
-        model.forbid("rope_scaling")?;
+    if model.has("rope_scaling") {
+        // The older spelling, which is only of the full layers.
+        config.rope.base = full.positive("rope_theta", Some(config.rope.base))?;
+    } else {
         config.rope = RopeConfig::from_folder(model, &full, full_head_dim, "rope_theta")?;
     }
     config.window = nonzero::<u32>(model, "sliding_window")?.map(|window| window as usize);

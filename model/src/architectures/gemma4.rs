@@ -3,7 +3,10 @@
 //! 26B-A4B has experts beside each feed-forward network. E2B and E4B give each layer a token embedding of its own, and
 //! their last layers read the caches of earlier ones.
 
-use std::collections::{BTreeMap, HashMap};
+use std::{
+    collections::{BTreeMap, HashMap},
+    num::NonZeroU32,
+};
 
 use castiron_graph::{Activation, Experts, Gating, Value};
 use serde::Deserialize;
@@ -72,6 +75,7 @@ fn defaults(context: usize, window: usize, layer_embedding_width: usize) -> serd
 fn read_folder(model: &Settings, config: &mut Config) -> Result<()> {
     let is_on = |key| model.optional(key).map(|flag| flag == Some(true));
     let count = |key| model.optional::<u32>(key).map(|count| count.unwrap_or(0) as usize);
+    model.forbid("rope_scaling")?;
     config.score_scale = Some(1.0);
     config.keys_are_values = is_on("attention_k_eq_v")?;
     config.shared_layers = count("num_kv_shared_layers")?;
@@ -95,8 +99,8 @@ fn read_folder(model: &Settings, config: &mut Config) -> Result<()> {
 #[derive(Clone, Copy, Default, Deserialize, PartialEq)]
 #[serde(deny_unknown_fields)]
 struct FullHeads {
-    head_dim: Option<u32>,
-    num_key_value_heads: Option<u32>,
+    head_dim: Option<NonZeroU32>,
+    num_key_value_heads: Option<NonZeroU32>,
 }
 
 /// The published models give the full layers' heads once. Later versions of transformers list them for each layer.
@@ -110,13 +114,13 @@ fn read_heads(model: &Settings, config: &mut Config) -> Result<()> {
         },
     };
     config.alternate(LayerKind::Sliding, gemma3::PERIOD);
-    gemma3::read_layers(model, config, full.head_dim.map_or(config.rope.head_dim, |size| size as usize))?;
+    gemma3::read_layers(model, config, full.head_dim.map_or(config.rope.head_dim, |size| size.get() as usize))?;
 
     let last = config.layers.len() - 1;
     config.layers[last].kind = LayerKind::Full;
     let mut expected = BTreeMap::new();
     for (index, layer) in config.layers.iter_mut().enumerate().filter(|(_, layer)| layer.kind == LayerKind::Full) {
-        layer.kv_heads = full.num_key_value_heads.map_or(layer.kv_heads, |heads| heads as usize);
+        layer.kv_heads = full.num_key_value_heads.map_or(layer.kv_heads, |heads| heads.get() as usize);
         expected.insert(Some(index), full);
     }
     let listed: BTreeMap<_, _> = listed.into_iter().flatten().map(|(key, heads)| (key.parse().ok(), heads)).collect();

@@ -15,12 +15,14 @@ use crate::{
 const TEXT: &str = "text_config";
 const TIED: &str = "tie_word_embeddings";
 
-/// The language model's settings, over the defaults of a JSON object. A null in the file overrides a default.
+/// The language model's settings, over the defaults of a JSON object. A null overrides any default but an object.
 pub(crate) fn language_model(file: &Settings, defaults: Value) -> Result<Settings> {
     let mut fields: Map<String, Value> = files::read_json(file.path())?;
     let own = if let Some(Value::Object(text)) = fields.get_mut(TEXT) { text } else { &mut fields };
     for (key, default) in defaults.as_object().into_iter().flatten() {
-        own.entry(key).or_insert_with(|| default.clone());
+        if own.get(key).is_none_or(|value| value.is_null() && default.is_object()) {
+            own.insert(key.clone(), default.clone());
+        }
     }
     let settings = Settings::new(file.path(), fields);
     if file.has(TEXT) { settings.section(TEXT) } else { Ok(settings) }

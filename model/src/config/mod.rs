@@ -20,6 +20,7 @@ use crate::{Error, Result, settings::Settings};
 const MAX_LAYERS: usize = 1024;
 const MAX_EXPERTS: usize = 1 << 14;
 const MAX_HEAD_DIM: usize = 4096;
+const MAX_DELTA_SIZE: usize = 4096;
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub(crate) struct Config {
@@ -123,6 +124,11 @@ impl Config {
                 path,
                 format!("{} layers share caches, and none has one", self.shared_layers),
             ));
+        }
+        if let Some(net @ DeltaShape { key_heads, value_heads, key_dim, value_dim, .. }) = self.delta_net
+            && [key_heads, value_heads, key_dim, value_dim].iter().any(|size| !(1..=MAX_DELTA_SIZE).contains(size))
+        {
+            return Err(Error::unsupported(path, format!("a delta net of {net:?}")));
         }
         match self.experts {
             Some(Mixture { count, .. }) if count > MAX_EXPERTS => {

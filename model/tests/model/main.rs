@@ -6,5 +6,6 @@ mod folder_errors;
 mod gguf_errors;
 mod graphs;
 mod outside_data;
+mod real_configurations;
 mod support;
 mod tokenizers;

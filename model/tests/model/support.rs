@@ -5,7 +5,7 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use castiron_graph::{Backend, Graph, Input, Limits, Readback, Span, Step, reference::Reference};
+use castiron_graph::{Backend, Choice, Graph, Input, Limits, Readback, Span, Step, reference::Reference};
 use castiron_model::{LoadOptions, Message, ModelFile, Result};
 use serde::{Deserialize, de::DeserializeOwned};
 use serde_json::Value;
@@ -76,16 +76,23 @@ pub fn assert_rejected(path: impl AsRef<Path>, cause: &str) {
     assert!(message.contains(cause) && !message.contains('\n'), "wanted {cause:?} in {message:?}");
 }
 
-/// Runs the prompt and its continuation in one step, and checks the choice at each position.
+/// The choice after each of the last `outputs` tokens, from one step.
+fn choose(graph: &Graph, tokens: &[u32], outputs: usize, long: bool) -> Vec<Choice> {
+    let limits = Limits::for_rows(tokens.len());
+    let span = Span { long, ..Span::new(Input::Tokens(tokens.into()), 0, (0..limits.pages as u32).collect(), outputs) };
+    let mut plan = Reference.compile(graph, &limits, &|_, _| {}).unwrap();
+    plan.run(&Step { spans: vec![span], readback: Readback::Choices }).unwrap().choices
+}
+
+/// Runs the prompt and its continuation together, and checks the choice at each position.
 #[track_caller]
 pub fn assert_continues(graph: &Graph, case: &Case, tolerance: f32) {
     let tokens = [&case.prompt_tokens, &case.tokens[..case.tokens.len() - 1]].concat();
-    let limits = Limits::for_rows(tokens.len());
-    let long = graph.long_after().is_some_and(|after| tokens.len() > after);
-    let span =
-        Span { long, ..Span::new(Input::Tokens(tokens), 0, (0..limits.pages as u32).collect(), case.tokens.len()) };
-    let mut plan = Reference.compile(graph, &limits, &|_, _| {}).unwrap();
-    let choices = plan.run(&Step { spans: vec![span], readback: Readback::Choices }).unwrap().choices;
+    let mut choices = choose(graph, &tokens, case.tokens.len(), false);
+    if let Some(after) = graph.long_after() {
+        let short = (after + 1).saturating_sub(case.prompt_tokens.len()).min(choices.len());
+        choices[short..].copy_from_slice(&choose(graph, &tokens, case.tokens.len(), true)[short..]);
+    }
     assert_eq!(choices.iter().map(|choice| choice.token).collect::<Vec<_>>(), case.tokens);
     for (choice, logprob) in choices.iter().zip(&case.logprobs) {
         assert!((choice.logprob - logprob).abs() < tolerance, "{choice:?} should have a logprob of {logprob}");
