@@ -193,7 +193,7 @@ impl<'a> Batch<'a> {
         let (rows, values): (Vec<_>, Vec<_>) =
             self.signature.output_rows(self.step, result, result_rows, result_width).unzip();
         if self.step.readback == Readback::Values {
-            return StepOutput { values: values.concat(), choices: Vec::new() };
+            return StepOutput { values: values.concat(), ..StepOutput::default() };
         }
         let mut choices = vec![Choice { token: 0, logprob: 0.0 }; rows.len()];
         cores.each(
@@ -201,10 +201,11 @@ impl<'a> Batch<'a> {
             result_width,
             #[inline(always)]
             |index, choice| {
-                let token = rows[index].span.sampling.token(values[index], rows[index].position);
+                let token = rows[index].token(values[index]);
                 *choice = Choice { token, logprob: math::log_probability(cores.simd, values[index], token as usize) };
             },
         );
-        StepOutput { values: Vec::new(), choices }
+        let likeliest = (0..rows.len()).map(|index| rows[index].likeliest(values[index], choices[index])).collect();
+        StepOutput { values: Vec::new(), choices, likeliest }
     }
 }

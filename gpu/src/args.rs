@@ -132,25 +132,6 @@ crate::device_structs! {
         how: Preparation,
     }
 
-    /// The best token of some logits, and their softmax's denominator as `total * exp(peak)`.
-    struct Candidate {
-        score: f32,
-        token: u32,
-        logit: f32,
-        peak: f32,
-        total: f32,
-    }
-
-    /// For `choose.cu`.
-    struct ChooseArgs {
-        step: Address<StepInfo>,
-        logits: Address<f32>,
-        candidates: Address<Candidate>,
-        counters: Address<u32>,
-        chosen: Address<u32>,
-        width: i32,
-    }
-
     /// For `copy.cu`.
     struct CopyArgs {
         to: Address<u8>,
@@ -167,6 +148,7 @@ pub(crate) fn all_declarations() -> String {
         declarations(),
         attention::declarations(),
         step::declarations(),
+        crate::choice::args::declarations(),
         experts::declarations(),
         crate::delta_net::args::declarations(),
     ];

@@ -1,13 +1,13 @@
 //! Gives a program's tasks their addresses and their number of rows.
 
-use castiron_graph::{Footprint, Limits, Readback, Result, Rows, StepSize};
+use castiron_graph::{Footprint, Limits, Result, Rows, StepSize};
 
 use crate::{
     AttentionWork, Context, Launch, Program, SpanInfo,
-    args::{Activations, Address, ChooseArgs, Matrix, StepInfo},
+    args::{Activations, Address, Matrix, StepInfo},
     program::{BufferId, Placed},
     tasks::Task,
-    workspace::{CHOICE_SHARES, Workspace},
+    workspace::Workspace,
 };
 
 /// The launches of one size of step.
@@ -21,14 +21,27 @@ pub(crate) struct Launches<'a> {
     pub(crate) work: &'a [AttentionWork],
 }
 
+/// What a step makes of its output rows.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Ending {
+    Values,
+    Choices,
+    /// Some span has a shaping.
+    ShapedChoices,
+}
+
 /// Takes each launch, with its index in the step.
 pub(crate) type Sink<'a> = &'a mut dyn FnMut(usize, Launch) -> Result<()>;
 
 impl Launches<'_> {
     /// Those of a whole step.
-    pub(crate) fn of_step(&self, readback: Readback, sink: Sink) -> Result<()> {
+    pub(crate) fn of_step(&self, ending: Ending, sink: Sink) -> Result<()> {
         let count = self.of_tasks(self.program.tasks.iter(), sink)?;
-        if readback == Readback::Choices && self.size.outputs > 0 { sink(count, self.choose()) } else { Ok(()) }
+        if ending == Ending::Values || self.size.outputs == 0 {
+            return Ok(());
+        }
+        let launches = self.program.choose.launches(self, count, ending == Ending::ShapedChoices);
+        (count..).zip(launches).try_for_each(|(index, launch)| sink(index, launch))
     }
 
     /// Those of the graph's own ops, `repeats` times over.
@@ -48,21 +61,6 @@ impl Launches<'_> {
             }
         }
         Ok(count)
-    }
-
-    fn choose(&self) -> Launch {
-        let (kernel, context, logits) = (self.program.choose, self.context(0), self.activations(self.program.result));
-        let args = ChooseArgs {
-            step: self.info(0),
-            logits: logits.values,
-            candidates: context.scratch.offset(0),
-            counters: context.counters,
-            chosen: self.workspace.chosen(),
-            width: logits.width,
-        };
-        // The shares depend on the width alone, so that a log-probability has the same bits among any number of rows.
-        let shares = (logits.width as usize).div_ceil(kernel.threads() * 8).min(CHOICE_SHARES);
-        kernel.launch([self.size.outputs, shares], args)
     }
 
     fn rows(&self, buffer: BufferId) -> usize {

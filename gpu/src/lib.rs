@@ -7,6 +7,7 @@ pub mod args;
 mod attention;
 mod backend;
 mod ceilings;
+mod choice;
 mod compile;
 pub mod delta_net;
 mod driver;

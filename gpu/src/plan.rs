@@ -2,15 +2,16 @@
 
 use std::{collections::VecDeque, sync::Arc, time::Duration};
 
-use castiron_graph::{Choice, Error, Limits, Plan, Readback, Result, Step, StepOutput, StepSize};
+use castiron_graph::{Choice, Error, Limits, MOST_LIKELIEST, Plan, Readback, Result, Step, StepOutput, StepSize};
 
 use crate::{
     AttentionWork, Driver, Event, Handle, HostMemory, Launch, Program, Recording, Stream,
     args::{self, Address, CopyArgs},
+    choice::rules,
     compile::Loaded,
-    launches::Launches,
+    launches::{Ending, Launches},
     program::SOURCE,
-    step_info::{CHUNK_BYTES, Description},
+    step_info::{CHUNK_BYTES, Description, Writer},
     workspace::Workspace,
 };
 
@@ -20,12 +21,15 @@ const STEPS_IN_FLIGHT: usize = 2;
 struct Mailbox {
     /// The step's description, then a word for `out_of_range`, then its choices.
     memory: Handle<HostMemory>,
+    /// The shaping of its outputs, then their likeliest tokens.
+    shaping: Handle<HostMemory>,
     done: Handle<Event>,
 }
 
 struct Pending {
     mailbox: usize,
-    choices: usize,
+    /// For each choice, how many of the likeliest tokens come with it.
+    likeliest_counts: Vec<usize>,
     values: Vec<f32>,
 }
 
@@ -38,7 +42,7 @@ pub(crate) struct GpuPlan {
     workspace: Workspace,
     limits: Limits,
     /// Steps in which each sequence adds one token and chooses the next, by their number of rows.
-    recordings: Vec<(usize, Handle<Recording>)>,
+    recordings: Vec<(usize, Ending, Handle<Recording>)>,
     mailboxes: Vec<Mailbox>,
     description: Description,
     pending: VecDeque<Pending>,
@@ -63,7 +67,11 @@ impl GpuPlan {
         limits: &Limits,
     ) -> Result<Self> {
         let bytes = workspace.step_bytes + CHUNK_BYTES + limits.outputs * size_of::<args::Choice>();
-        let mailbox = |_| Ok(Mailbox { memory: driver.allocate_host(bytes)?, done: driver.event()? });
+        let likeliest_bytes = limits.shaped_outputs() * MOST_LIKELIEST * size_of::<args::Choice>();
+        let mailbox = |_| {
+            let shaping = driver.allocate_host(workspace.rules_bytes + likeliest_bytes)?;
+            Ok(Mailbox { memory: driver.allocate_host(bytes)?, shaping, done: driver.event()? })
+        };
         let mut plan = Self {
             mailboxes: (0..STEPS_IN_FLIGHT).map(mailbox).collect::<Result<_>>()?,
             stream,
@@ -82,11 +90,12 @@ impl GpuPlan {
             let work = AttentionWork { splits: vec![args::Split::default()], query_blocks: Vec::new() };
             let work = vec![work; plan.program.attentions.len()];
             for rows in buckets(limits.sequences.min(limits.rows).min(limits.outputs)) {
-                let launches = Launches { work: &work, ..plan.launches(StepSize { rows, outputs: rows }) };
-                let mut queue =
-                    || launches.of_step(Readback::Choices, &mut |index, launch| plan.launch(index, &launch));
-                let recording = plan.driver.record(&plan.stream, &mut queue)?;
-                plan.recordings.push((rows, recording));
+                for ending in [Ending::Choices, Ending::ShapedChoices] {
+                    let launches = Launches { work: &work, ..plan.launches(StepSize { rows, outputs: rows }) };
+                    let mut queue = || launches.of_step(ending, &mut |index, launch| plan.launch(index, &launch));
+                    let recording = plan.driver.record(&plan.stream, &mut queue)?;
+                    plan.recordings.push((rows, ending, recording));
+                }
             }
         }
         Ok(plan)
@@ -123,6 +132,22 @@ impl GpuPlan {
             results.1.on_host().write(0);
             self.description.write(memory, self.workspace.step_bytes, to, results)
         };
+        self.send(to, memory, bytes)
+    }
+
+    fn likeliest(&self, mailbox: usize) -> Address<args::Choice> {
+        self.mailboxes[mailbox].shaping.at(self.workspace.rules_bytes)
+    }
+
+    fn send_rules(&self, mailbox: usize, step: &Step, outputs: usize) -> Result<()> {
+        let (memory, to) = (&self.mailboxes[mailbox].shaping, self.workspace.rules());
+        // SAFETY: as for the description.
+        let writer = unsafe { Writer::new(memory.at(0), self.workspace.rules_bytes, to) };
+        let width = self.program.signature.result_width;
+        self.send(to, memory, rules::write(step, outputs, width, self.likeliest(mailbox), writer))
+    }
+
+    fn send(&self, to: Address<u8>, memory: &Handle<HostMemory>, bytes: usize) -> Result<()> {
         let (kernel, chunks) = (self.program.copy, bytes / CHUNK_BYTES);
         let args = CopyArgs { to, from: memory.at(0), chunks: chunks as u64, only_read: 0 };
         self.launch(0, &kernel.launch([chunks.div_ceil(kernel.threads()), 1], args))
@@ -157,10 +182,14 @@ impl GpuPlan {
     }
 
     fn queue(&mut self, step: &Step, size: StepSize, replay: bool) -> Result<()> {
-        let decodes =
-            replay && step.readback == Readback::Choices && [size.rows, size.outputs] == [step.spans.len(); 2];
-        let recording = self.recordings.iter().find(|(rows, _)| decodes && *rows >= size.rows);
-        let padded = recording.map_or(size, |&(rows, _)| StepSize { rows, outputs: rows });
+        let ending = match step.readback {
+            Readback::Values => Ending::Values,
+            _ if step.spans.iter().any(|span| span.outputs > 0 && span.shaping.is_some()) => Ending::ShapedChoices,
+            Readback::Choices => Ending::Choices,
+        };
+        let decodes = replay && [size.rows, size.outputs] == [step.spans.len(); 2];
+        let recording = self.recordings.iter().find(|(rows, its, _)| decodes && *its == ending && *rows >= size.rows);
+        let padded = recording.map_or(size, |&(rows, ..)| StepSize { rows, outputs: rows });
         self.description.fill(step, padded, &self.program, self.workspace.multiprocessors);
 
         let mailbox = self.submitted % STEPS_IN_FLIGHT;
@@ -171,10 +200,13 @@ impl GpuPlan {
             self.send_rows(step)?;
         }
         self.send_description(mailbox)?;
+        if ending == Ending::ShapedChoices {
+            self.send_rules(mailbox, step, padded.outputs)?;
+        }
         match recording {
             // SAFETY: it was recorded from this plan's launches, for a step of the size that was just described.
-            Some((_, recording)) => unsafe { self.driver.replay(&self.stream, recording) }?,
-            None => self.launches(size).of_step(step.readback, &mut |index, launch| self.launch(index, &launch))?,
+            Some((.., recording)) => unsafe { self.driver.replay(&self.stream, recording) }?,
+            None => self.launches(size).of_step(ending, &mut |index, launch| self.launch(index, &launch))?,
         }
         let (choices, values) = match step.readback {
             Readback::Choices => (size.outputs, Vec::new()),
@@ -184,7 +216,11 @@ impl GpuPlan {
             self.workspace.check_guards(&*self.driver, &self.stream)?;
         }
         self.driver.mark(&self.stream, &self.mailboxes[mailbox].done)?;
-        self.pending.push_back(Pending { mailbox, choices, values });
+        let width = self.program.signature.result_width;
+        let counts = step.spans.iter().flat_map(|span| {
+            std::iter::repeat_n(span.shaping.as_ref().map_or(0, |shaping| shaping.likeliest.min(width)), span.outputs)
+        });
+        self.pending.push_back(Pending { mailbox, likeliest_counts: counts.take(choices).collect(), values });
         (self.submitted, self.promised_choices) = (self.submitted + 1, choices);
         Ok(())
     }
@@ -203,18 +239,22 @@ impl Plan for GpuPlan {
     }
 
     fn wait(&mut self) -> Result<StepOutput> {
-        let Pending { mailbox, choices, values } =
+        let Pending { mailbox, likeliest_counts, values } =
             self.pending.pop_front().ok_or_else(|| Error::Step("none was submitted".into()))?;
         self.driver.wait(&self.mailboxes[mailbox].done)?;
         let (first, out_of_range) = self.results(mailbox);
-        // SAFETY: the step has ended, having written that many choices to the mailbox.
-        let (choices, out_of_range) =
-            unsafe { (std::slice::from_raw_parts(first.on_host(), choices), out_of_range.on_host().read()) };
-        if out_of_range != 0 {
+        // SAFETY: the step has ended, and the word is in the mailbox.
+        if unsafe { out_of_range.on_host().read() } != 0 {
             return Err(Error::CacheRange(self.limits.cache_type));
         }
-        let choices = choices.iter().map(|&args::Choice { token, logprob }| Choice { token, logprob }).collect();
-        Ok(StepOutput { values, choices })
+        let read = |first: Address<args::Choice>, start: usize, count: usize| {
+            // SAFETY: the step has ended, having written these choices to the mailbox.
+            let choices = (start..start + count).map(|index| unsafe { first.on_host().add(index).read() });
+            choices.map(|args::Choice { token, logprob }| Choice { token, logprob }).collect::<Vec<_>>()
+        };
+        let likeliest = likeliest_counts.iter().enumerate();
+        let likeliest = likeliest.map(|(row, &count)| read(self.likeliest(mailbox), row * MOST_LIKELIEST, count));
+        Ok(StepOutput { values, choices: read(first, 0, likeliest_counts.len()), likeliest: likeliest.collect() })
     }
 
     fn time(&mut self, step: &Step, repeats: usize) -> Result<Duration> {

@@ -12,7 +12,9 @@ pub(crate) use constants::Constants;
 pub(crate) use lower::{Lowering, decoding_kernel};
 pub(crate) use rope::{RopeRef, RopeShape};
 
-use crate::{AttentionKernels, AttentionShape, Kernel, KernelSet, Kernels, Tiling, kernels::Fixed, tasks::Task};
+use crate::{
+    AttentionKernels, AttentionShape, Kernel, KernelSet, Kernels, Tiling, choice::Chooser, kernels::Fixed, tasks::Task,
+};
 
 /// Every buffer starts at a multiple of this.
 pub(crate) const ALIGNMENT: usize = 256;
@@ -28,7 +30,7 @@ pub struct Program {
     /// The output rows of the last value.
     pub(crate) result: BufferId,
     pub(crate) copy: Fixed,
-    pub(crate) choose: Fixed,
+    pub(crate) choose: Chooser,
     pub(crate) footprint: Footprint,
 }
 

@@ -147,19 +147,26 @@ impl Description {
     }
 }
 
-struct Writer {
+/// Lays arrays out on the host for a copy at `device`.
+pub(crate) struct Writer {
     start: *mut u8,
     capacity: usize,
     device: Address<u8>,
-    used: usize,
+    pub(crate) used: usize,
 }
 
 impl Writer {
-    fn append<T: Copy>(&mut self, items: &[T]) -> Address<T> {
+    /// # Safety
+    /// `host` must have `capacity` bytes that nothing else is using.
+    pub(crate) unsafe fn new(host: Address<u8>, capacity: usize, device: Address<u8>) -> Self {
+        Self { start: host.on_host(), capacity, device, used: 0 }
+    }
+
+    pub(crate) fn append<T: Copy>(&mut self, items: &[T]) -> Address<T> {
         let offset = self.used;
         self.used += size_of_val(items).next_multiple_of(CHUNK_BYTES);
         assert!(self.used <= self.capacity, "`most_bytes` bounds every checked step");
-        // SAFETY: the range is within the capacity that `Description::write` was promised, and aligned for any field.
+        // SAFETY: the range is within the capacity that was promised, and aligned for any field.
         unsafe { self.start.add(offset).cast::<T>().copy_from_nonoverlapping(items.as_ptr(), items.len()) };
         self.device.offset(offset)
     }

@@ -7,15 +7,14 @@ use castiron_graph::{
 
 use crate::{
     Context, DeviceMemory, Driver, Handle, Program, SPAN_COLUMNS, Stream,
-    args::{Address, Candidate, RowScale},
+    args::{Address, RowScale},
+    choice::{Chooser, rules},
     program::{ALIGNMENT, Buffer, Cargo},
     step_info,
 };
 
 /// Launches whose signals are kept apart. No more than two run at once.
 const SIGNAL_SETS: usize = 4;
-/// The most blocks that share one row's choice of token.
-pub(crate) const CHOICE_SHARES: usize = 128;
 /// Skeletons read the scales of a whole patch of rows, also past the last.
 pub(crate) const SPARE_SCALES: usize = 256;
 /// Read as f16 or as f32, it is NaN.
@@ -33,6 +32,7 @@ struct Lasting {
     signals: usize,
     chosen: usize,
     step: usize,
+    rules: usize,
 }
 
 pub(crate) struct Workspace {
@@ -45,6 +45,8 @@ pub(crate) struct Workspace {
     pub(crate) working: Region,
     /// The most that the description of a step takes.
     pub(crate) step_bytes: usize,
+    /// The same for the shaping of its outputs.
+    pub(crate) rules_bytes: usize,
     pub(crate) multiprocessors: usize,
     offsets: Lasting,
     /// The offset and size of each buffer, and last of the scratch memory.
@@ -64,6 +66,7 @@ impl Workspace {
         let counters = program.tasks.iter().map(|(_, task)| task.counters(limits));
         let counters = counters.fold(limits.outputs.max(multiprocessors * Context::COUNTERS), usize::max);
         let step_bytes = step_info::most_bytes(program, limits, multiprocessors);
+        let rules_bytes = rules::most_bytes(limits, program.signature.result_width);
         let mut lasting_bytes = cargo.constants.bytes.len();
         let mut append = |bytes: usize| {
             lasting_bytes += bytes.next_multiple_of(ALIGNMENT);
@@ -74,6 +77,7 @@ impl Workspace {
             signals: append(SIGNAL_SETS * multiprocessors * size_of::<u32>()),
             chosen: append(limits.outputs * size_of::<u32>()),
             step: append(step_bytes),
+            rules: append(rules_bytes),
         };
 
         let cache_bytes = program.footprint.total(limits) as usize;
@@ -92,6 +96,7 @@ impl Workspace {
             lasting: zeros(lasting_bytes)?,
             working: zeros(working_bytes)?,
             step_bytes,
+            rules_bytes,
             multiprocessors,
             offsets,
             buffers,
@@ -110,6 +115,11 @@ impl Workspace {
     /// The description of the step that is running.
     pub(crate) fn step(&self) -> Address<u8> {
         self.lasting.memory.at(self.offsets.step)
+    }
+
+    /// The shaping of its outputs.
+    pub(crate) fn rules(&self) -> Address<u8> {
+        self.lasting.memory.at(self.offsets.rules)
     }
 
     /// For the launch with this index in its step.
@@ -171,7 +181,7 @@ impl Buffer {
 
 fn scratch_bytes(program: &Program, limits: &Limits, multiprocessors: usize) -> usize {
     let of_tasks = program.tasks.iter().map(|(_, task)| task.scratch_bytes(limits, multiprocessors));
-    of_tasks.fold(limits.outputs * CHOICE_SHARES * size_of::<Candidate>(), usize::max)
+    of_tasks.fold(Chooser::scratch_bytes(limits, program.signature.result_width), usize::max)
 }
 
 fn place_buffers(program: &Program, limits: &Limits, scratch_bytes: usize) -> (Vec<(usize, usize)>, usize) {

@@ -7,6 +7,9 @@ use crate::{Attention, Error, Graph, Result, Step, StepOutput};
 /// Positions in one page of the attention cache.
 pub const PAGE_POSITIONS: usize = 64;
 
+/// The most rows in a step of decoding that gives each row the bits that it would have alone.
+pub const EXACT_ROWS: usize = 16;
+
 /// Told the bytes of weights loaded so far, and their total.
 pub type Progress<'a> = &'a (dyn Fn(u64, u64) + Sync);
 
@@ -88,6 +91,11 @@ impl Limits {
             cache_type: CacheType::F16,
             guarded: false,
         }
+    }
+
+    /// The most outputs of a step in which some span has a [`Shaping`](crate::Shaping).
+    pub fn shaped_outputs(&self) -> usize {
+        self.outputs.min(self.sequences.max(EXACT_ROWS))
     }
 
     /// Fails unless some step fits, and every row, position and cache slot has an index that an `i32` holds.

@@ -1,6 +1,10 @@
-//! Token choice on the host, as [`Sampling`] specifies it.
+//! Token choice on the host, as [`Sampling`] and [`Shaping`](crate::Shaping) specify it.
 
-use crate::{Choice, Sampling};
+mod shaping;
+
+use std::borrow::Cow;
+
+use crate::{Choice, Row, Sampling};
 
 /// The increment of SplitMix64.
 const GOLDEN_GAMMA: u64 = 0x9e37_79b9_7f4a_7c15;
@@ -20,6 +24,33 @@ pub(crate) fn draw(seed: u64, index: usize) -> u64 {
     mix(seed.wrapping_add((index as u64).wrapping_add(1).wrapping_mul(GOLDEN_GAMMA)))
 }
 
+impl Row<'_> {
+    /// The token that this output row's logits give.
+    pub fn token(&self, logits: &[f32]) -> u32 {
+        let (sampling, logits) = (self.span.sampling, self.adjusted(logits));
+        let floor = self.span.shaping.as_ref().map(|shaping| shaping.floor(&logits, sampling.temperature));
+        sampling.token_from(&logits, floor.unwrap_or(f32::NEG_INFINITY), self.position)
+    }
+
+    /// Its logits after any mask, biases and penalties.
+    pub(crate) fn adjusted<'a>(&self, logits: &'a [f32]) -> Cow<'a, [f32]> {
+        let Some(shaping) = &self.span.shaping else { return logits.into() };
+        let tokens = self.span.input.tokens();
+        let fresh =
+            tokens.get((tokens.len() + 1).saturating_sub(self.span.outputs)..=self.position - self.span.position);
+        shaping.adjust(logits, fresh.unwrap_or_default()).into()
+    }
+
+    /// What it reports beside a choice from these logits.
+    pub fn likeliest(&self, logits: &[f32], choice: Choice) -> Vec<Choice> {
+        let count = self.span.shaping.as_ref().map_or(0, |shaping| shaping.likeliest);
+        let mut best = if count == 0 { Vec::new() } else { shaping::best(logits, count) };
+        best.sort_by(|a, b| b.1.total_cmp(&a.1).then(a.0.cmp(&b.0)));
+        let logprob = |logit: f32| choice.logprob + (logit - logits[choice.token as usize]);
+        best.into_iter().map(|(token, logit)| Choice { token, logprob: logprob(logit) }).collect()
+    }
+}
+
 impl Sampling {
     /// Chooses from the logits of the row at `position`.
     pub fn choose(&self, logits: &[f32], position: usize) -> Choice {
@@ -28,6 +59,11 @@ impl Sampling {
 
     /// The token that [`choose`](Self::choose) gives, without the cost of its probability. A NaN never wins.
     pub fn token(&self, logits: &[f32], position: usize) -> u32 {
+        self.token_from(logits, f32::NEG_INFINITY, position)
+    }
+
+    /// The same among the logits from `floor` up, and the largest.
+    pub(crate) fn token_from(&self, logits: &[f32], floor: f32, position: usize) -> u32 {
         let top = largest(logits);
         let greedy = logits.iter().position(|&logit| logit == top).unwrap_or(0);
         if self.temperature == 0.0 || logits.is_empty() {
@@ -36,7 +72,7 @@ impl Sampling {
         let (mut best, mut best_score) = (greedy, self.score(top, position, greedy));
         for (token, &logit) in logits.iter().enumerate() {
             // Most of a vocabulary cannot win under any noise, and is spared the logarithms.
-            if logit / self.temperature + NOISE_BOUND >= best_score {
+            if logit >= floor && logit / self.temperature + NOISE_BOUND >= best_score {
                 let score = self.score(logit, position, token);
                 if score > best_score || (score == best_score && token < best) {
                     (best, best_score) = (token, score);

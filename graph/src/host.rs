@@ -2,6 +2,7 @@
 
 use std::{
     collections::VecDeque,
+    sync::Arc,
     time::{Duration, Instant},
 };
 
@@ -74,6 +75,9 @@ pub(crate) fn resolve_choices(step: &mut Step, choices: &[Choice]) -> Result<()>
         if let Input::Chosen(index) = span.input {
             let choice = choices.get(index).ok_or_else(|| Error::Step("it takes a token from a failed step".into()))?;
             span.input = Input::Tokens(vec![choice.token]);
+            if let Some(shaping) = span.shaping.as_mut().filter(|shaping| shaping.penalizes()) {
+                Arc::make_mut(shaping).count(choice.token);
+            }
         }
     }
     Ok(())
@@ -93,21 +97,18 @@ impl Signature {
     }
 
     /// What the step asks for, from the value of the graph's last node.
-    pub fn read_back(
-        &self,
-        step: &Step,
-        result: &[f32],
-        choose: impl Fn(Row<'_>, &[f32]) -> Choice + Sync,
-    ) -> StepOutput {
+    pub(crate) fn read_back(&self, step: &Step, result: &[f32]) -> StepOutput {
         let (rows, values): (Vec<_>, Vec<_>) =
             self.output_rows(step, result, self.result_rows, self.result_width).unzip();
-        match step.readback {
-            Readback::Values => StepOutput { values: values.concat(), choices: Vec::new() },
-            Readback::Choices => {
-                let choices = rows.into_par_iter().zip(values).map(|(row, logits)| choose(row, logits)).collect();
-                StepOutput { values: Vec::new(), choices }
-            }
+        if step.readback == Readback::Values {
+            return StepOutput { values: values.concat(), ..StepOutput::default() };
         }
+        let results = rows.into_par_iter().zip(values).map(|(row, logits)| {
+            let choice = Choice::new(logits, row.token(logits));
+            (choice, row.likeliest(logits, choice))
+        });
+        let (choices, likeliest) = results.unzip();
+        StepOutput { values: Vec::new(), choices, likeliest }
     }
 }
 

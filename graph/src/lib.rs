@@ -17,7 +17,9 @@ pub mod reference;
 mod step;
 mod weight;
 
-pub use backend::{Backend, CacheType, Ceilings, Footprint, Limits, Memory, PAGE_POSITIONS, Plan, Progress};
+pub use backend::{
+    Backend, CacheType, Ceilings, EXACT_ROWS, Footprint, Limits, Memory, PAGE_POSITIONS, Plan, Progress,
+};
 pub use castiron_quant::WeightType;
 pub use error::{Error, Result};
 pub use graph::{Graph, Node, Rows, Value};
@@ -25,5 +27,8 @@ pub use op::{
     Activation, Attention, DeltaNet, DeltaShape, Expert, Experts, Gating, HeadOrder, LongRope, Norm, Op, Pairing, Rope,
     Router, SharedExpert, Sharpening,
 };
-pub use step::{Choice, Input, Readback, Row, Sampling, Signature, Span, StateSlots, Step, StepOutput, StepSize};
+pub use step::{
+    Choice, Input, MOST_BIASES, MOST_LIKELIEST, Readback, Row, Sampling, Shaping, Signature, Span, StateSlots, Step,
+    StepOutput, StepSize,
+};
 pub use weight::{Bytes, Vector, Weight};

@@ -10,8 +10,9 @@ mod tests;
 use rayon::prelude::*;
 
 use crate::{
-    Activation, Backend, CacheType, Ceilings, Error, Footprint, Graph, Limits, Memory, Norm, Op, PAGE_POSITIONS,
-    Pairing, Plan, Progress, Result, Rope, Row, Rows, Signature, Step, StepOutput, StepSize, Value, Weight,
+    Activation, Backend, CacheType, Ceilings, Error, Footprint, Graph, Limits, Memory, Norm, Op,
+    PAGE_POSITIONS, Pairing, Plan, Progress, Result, Rope, Row, Rows, Signature, Step, StepOutput, StepSize, Value,
+    Weight,
     host::{Evaluate, HostPlan},
 };
 
@@ -118,7 +119,7 @@ impl Evaluate for Evaluator {
             }
         }
         let result: Vec<f32> = values.pop().unwrap_or_default().into_par_iter().map(|value| value as f32).collect();
-        Ok(self.signature.read_back(step, &result, |row, logits| row.span.sampling.choose(logits, row.position)))
+        Ok(self.signature.read_back(step, &result))
     }
 }
 

@@ -1,8 +1,12 @@
 //! One pass through a plan: what goes in and what comes back.
 
 mod check;
+mod shaping;
+
+use std::sync::Arc;
 
 pub use check::{Signature, StepSize};
+pub use shaping::{MOST_BIASES, MOST_LIKELIEST, Shaping};
 
 use crate::{Attention, PAGE_POSITIONS};
 
@@ -64,6 +68,8 @@ pub struct Span {
     pub outputs: usize,
     /// How tokens are chosen for those rows.
     pub sampling: Sampling,
+    /// What is done to their logits first. A step that has any has at most [`Limits::shaped_outputs`](crate::Limits::shaped_outputs).
+    pub shaping: Option<Arc<Shaping>>,
 }
 
 /// The recurrent state of a span. Writing to another slot leaves the first as a point to go back to.
@@ -81,7 +87,17 @@ impl Span {
     /// A greedy span, with the same pages in both pools and the first slot of state.
     pub fn new(input: Input, position: usize, pages: Vec<u32>, outputs: usize) -> Self {
         let (state, sampling) = Default::default();
-        Self { input, position, window_pages: pages.clone(), pages, state, long: false, outputs, sampling }
+        Self {
+            input,
+            position,
+            window_pages: pages.clone(),
+            pages,
+            state,
+            long: false,
+            outputs,
+            sampling,
+            shaping: None,
+        }
     }
 
     /// Its pages in the cache of this attention.
@@ -158,15 +174,18 @@ pub struct Sampling {
 pub struct Choice {
     /// Its id, which is within the row even if the logits were not finite.
     pub token: u32,
-    /// Its natural log-probability at temperature 1. NaN if any logit was NaN or infinite.
+    /// Its natural log-probability at temperature 1, before any [`Shaping`]. NaN if any logit was NaN or infinite.
     pub logprob: f32,
 }
 
-/// The results of a step. The field that its [`Readback`] does not name is empty.
+/// The results of a step. What its [`Readback`] does not ask for is empty.
 #[derive(Clone, Debug, Default)]
 pub struct StepOutput {
     /// The output rows, one after another.
     pub values: Vec<f32>,
     /// One for each output row.
     pub choices: Vec<Choice>,
+    /// For each choice, as many tokens as [`Shaping::likeliest`] asks for: those with the largest logits before any
+    /// shaping, in order. The lower id wins a tie.
+    pub likeliest: Vec<Vec<Choice>>,
 }

@@ -143,6 +143,7 @@ impl Job {
                 Goal::Logits { .. } => Sampling::default(),
                 Goal::Generate { sampling, .. } => sampling,
             },
+            shaping: None,
         };
         (self.history.len, self.choice_index) = (end, index);
         span

@@ -107,7 +107,7 @@ impl Scheduler {
     /// Hands out the results of the oldest step in flight.
     pub fn finish(&mut self, result: Result<StepOutput>) {
         let tickets = self.in_flight.pop_front().unwrap_or_default();
-        let StepOutput { mut values, choices } = match result {
+        let StepOutput { mut values, choices, .. } = match result {
             Ok(output) => output,
             Err(error) => return self.fail(&tickets, &error),
         };

@@ -11,6 +11,7 @@ use super::{ALIGNMENT, Buffer, BufferId, Cargo, Placed, Program, RopeShape, SOUR
 use crate::{
     AttentionKernels, AttentionShape, Kernel, KernelSet, Kernels, MatmulKernels, MatmulShape, Tiling,
     args::MOST_PARTS,
+    choice::Chooser,
     format::Format,
     kernels::Fixed,
     tasks::{THREADS, Task, WIDEST_NORM_SUM},
@@ -62,7 +63,7 @@ impl Program {
         }
         let Lowering { mut kernels, cargo, buffers, tasks, attentions, footprint, .. } = lowering;
         let copy = Fixed::new(Kernel::new("copy"), THREADS, &mut kernels);
-        let choose = Fixed::new(Kernel::new("choose"), THREADS, &mut kernels);
+        let choose = Chooser::new(&mut kernels);
         Ok((Self { signature, kernels, buffers, tasks, attentions, result, copy, choose, footprint }, cargo))
     }
 }

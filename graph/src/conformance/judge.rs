@@ -2,12 +2,14 @@
 
 use super::{Comparison, Outcome, Trial};
 use crate::{
-    Backend, Choice, Error, Input, Plan, Readback, Result, Row, Signature, Step, StepOutput, host::resolve_choices,
-    reference::Reference,
+    Backend, Choice, Error, Input, Plan, Readback, Result, Row, Shaping, Signature, Step, StepOutput,
+    host::resolve_choices, reference::Reference,
 };
 
 /// How far the worst of many logits strays, in units of their rms error.
 const WORST_OF_MANY: f64 = 4.0;
+/// How far a backend may place the edge of what is kept: in nats, and in the share of top-p.
+const EDGE_SLACK: f32 = 1e-4;
 
 /// The rms of the differences over the rms of the expected row.
 ///
@@ -39,14 +41,37 @@ fn choice_error(found: Choice, logits: &[f32], row: Row) -> f64 {
     } else if logprob.is_nan() {
         return 0.0;
     }
-    let score = |token: u32| f64::from(sampling.score(logits[token as usize], position, token as usize));
-    let best = sampling.token(logits, position);
+    let adjusted = row.adjusted(logits);
+    let [loose, strict] = [EDGE_SLACK, -EDGE_SLACK].map(|slack| {
+        let Some(shaping) = row.span.shaping.as_deref() else { return f32::NEG_INFINITY };
+        let shaping = Shaping { top_p: (shaping.top_p + slack).max(0.0), ..shaping.clone() };
+        // A tie at the edge is kept whole.
+        shaping.floor(&adjusted, sampling.temperature) - slack.max(0.0) * sampling.temperature
+    });
+    if adjusted[found.token as usize] < loose {
+        return f64::INFINITY;
+    }
+    let score = |token: u32| f64::from(sampling.score(adjusted[token as usize], position, token as usize));
+    let best = sampling.token_from(&adjusted, strict, position);
     let shortfall = score(best) - score(found.token);
     if shortfall == 0.0 && found.token != best {
         return f64::INFINITY;
     }
     let shortfall = if sampling.temperature > 0.0 { shortfall * f64::from(sampling.temperature) } else { shortfall };
     relative(shortfall.max((logprob - found.logprob).abs().into()) / WORST_OF_MANY, logits)
+}
+
+/// The same for the tokens that are reported beside a choice.
+fn likeliest_error(found: &[Choice], logits: &[f32], row: Row) -> f64 {
+    let expected = row.likeliest(logits, Choice::new(logits, 0));
+    if expected.first().is_some_and(|first| first.logprob.is_nan()) {
+        return 0.0;
+    } else if !found.iter().map(|choice| choice.token).eq(expected.iter().map(|choice| choice.token)) {
+        return f64::INFINITY;
+    }
+    let errors = found.iter().zip(&expected).map(|(found, expected)| f64::from(found.logprob - expected.logprob).abs());
+    let worst = errors.map(|error| if error.is_nan() { f64::INFINITY } else { error }).fold(0.0, f64::max);
+    relative(worst / WORST_OF_MANY, logits)
 }
 
 /// Runs the steps, with two in flight where the second takes a token from the first.
@@ -85,14 +110,18 @@ pub fn judge(trial: &Trial, backend: &dyn Backend) -> Result<Outcome> {
 
         let found = (output.values.len(), output.choices.len());
         let wanted = if step.readback == Readback::Values { (expected.len(), 0) } else { (0, expected.len() / width) };
-        if found != wanted {
+        if found != wanted || output.likeliest.len() != wanted.1 {
             return Ok(Outcome::Failed(format!("step {index} gave {found:?} values and choices, not {wanted:?}")));
         }
-        let rows = step.rows(input_width).filter(|row| row.is_output);
+        let rows = exact.rows(input_width).filter(|row| row.is_output);
         for (place, (row, expected)) in rows.zip(expected.chunks(width)).enumerate() {
             let error = match step.readback {
                 Readback::Values => row_error(&output.values[place * width..][..width], expected),
-                Readback::Choices => choice_error(output.choices[place], expected, row),
+                Readback::Choices => choice_error(output.choices[place], expected, row).max(likeliest_error(
+                    &output.likeliest[place],
+                    expected,
+                    row,
+                )),
             };
             if error > worst.error {
                 worst = Comparison { error, step: index, row: place, ..worst };

@@ -82,7 +82,14 @@ fn every_case_has_its_own_name_and_valid_steps() {
 
 #[test]
 fn a_sound_backend_passes() {
-    for name in ["choice/ties", "choice/chosen", "choice/not_finite", "transformer/BF16/same_bits"] {
+    for name in [
+        "choice/ties",
+        "choice/chosen",
+        "choice/shaped/ties",
+        "choice/shaped/fresh_tokens",
+        "choice/not_finite",
+        "transformer/BF16/same_bits",
+    ] {
         assert!(run(name, |_| Ok(())).passed(), "{name}");
     }
 }
@@ -110,6 +117,9 @@ fn wrong_choices_fail() {
     assert!(run("choice/ties", fault!(|output| output.choices[0].token += 1)).failed());
     assert!(run("choice/greedy/5", fault!(|output| output.choices[0].token = 5)).failed());
     assert!(run("choice/greedy/1000", fault!(|output| output.choices[0].logprob += 0.1)).failed());
+    assert!(
+        run("choice/shaped/ties", fault!(|output| output.likeliest.iter_mut().for_each(|all| all.reverse()))).failed()
+    );
     assert!(run("range/Q8_0/nan_scale", fault!(|output| output.choices[0].logprob = -1.0)).failed());
 }
 

@@ -102,6 +102,12 @@ impl Signature {
         let StepSize { rows, outputs } = size;
         require!(rows <= limits.rows, "it has {rows} rows, but the limit is {}", limits.rows);
         require!(outputs <= limits.outputs, "it has {outputs} outputs, but the limit is {}", limits.outputs);
+        for shaping in step.spans.iter().filter_map(|span| span.shaping.as_ref()) {
+            let (most, seen) = (limits.shaped_outputs(), shaping.seen.len());
+            require!(outputs <= most, "it has {outputs} outputs, but the limit with shaping is {most}");
+            require!(seen <= limits.context, "{seen} tokens were seen, but the context is {}", limits.context);
+            shaping.problem(self.result_width).map_or(Ok(()), |problem| Err(Error::Step(problem)))?;
+        }
         Ok(size)
     }
 
@@ -162,7 +168,7 @@ fn check_states(step: &Step, slots: usize) -> Result<()> {
 mod tests {
     use super::*;
     use crate::{
-        WeightType,
+        Shaping, WeightType,
         conformance::{Transformer, random_weight, span},
     };
 
@@ -201,6 +207,11 @@ mod tests {
             change(&mut span);
             vec![span]
         };
+        let shaped = |change: fn(&mut Shaping)| {
+            let mut shaping = Shaping::default();
+            change(&mut shaping);
+            vec![Span { shaping: Some(shaping.into()), ..valid() }]
+        };
         for (spans, message) in [
             (vec![], "no spans"),
             (vec![valid(); 3], "3 spans"),
@@ -218,6 +229,13 @@ mod tests {
             (with(|span| span.pages = vec![0, 3]), "page 3"),
             (with(|span| span.sampling.temperature = -1.0), "temperature"),
             (with(|span| span.sampling.temperature = f32::NAN), "temperature"),
+            (shaped(|shaping| shaping.top_p = f32::NAN), "top-p is NaN"),
+            (shaped(|shaping| shaping.likeliest = 21), "is 21; use 0 to 20"),
+            (shaped(|shaping| shaping.biases = vec![(Transformer::VOCABULARY as u32, 1.0)]), "below"),
+            (shaped(|shaping| shaping.seen = vec![(2, 1), (2, 1)]), "distinct"),
+            (shaped(|shaping| shaping.seen = (0..129).map(|token| (token, 0)).collect()), "129 tokens were seen"),
+            (shaped(|shaping| shaping.mask = Some(vec![1])), "1 words"),
+            (shaped(|shaping| shaping.mask = Some(vec![0; Transformer::VOCABULARY.div_ceil(32)])), "no token"),
         ] {
             let error = step(spans).check(&graph, &LIMITS, 2).unwrap_err();
             assert!(matches!(&error, Error::Step(text) if text.contains(message)), "{error} lacks {message}");
