@@ -127,7 +127,7 @@ fn measure(model: &Model, sequences: &mut [Sequence], rows: usize, steps: usize,
     let mut seconds = |steps| -> Result<f64> {
         // The last run may have pushed windows or states out of the cache.
         sequences.iter_mut().try_for_each(|sequence| sequence.feed(&[]))?;
-        let settings = Settings { ignore_end: true, ..Settings::greedy(steps) };
+        let settings = Settings { ignore_end: true, speculate: false, ..Settings::greedy(steps) };
         let start = Instant::now();
         let requests = sequences.iter().zip(&prompts).map(|(sequence, prompt)| sequence.generate(prompt, &settings));
         for request in requests.collect::<Result<Vec<_>, _>>()? {

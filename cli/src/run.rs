@@ -33,9 +33,9 @@ pub struct Args {
     /// The most tokens to generate [default: until the model stops]
     #[arg(short = 'n', long, value_name = "N", allow_negative_numbers = true)]
     max_tokens: Option<usize>,
-    /// The temperature; 0 is greedy
-    #[arg(long, allow_negative_numbers = true, default_value_t = Settings::default().temperature)]
-    temp: f32,
+    /// The temperature; 0 is greedy [default: the model's own, or 0.7]
+    #[arg(long, allow_negative_numbers = true)]
+    temp: Option<f32>,
     /// The same seed gives the same text [default: random]
     #[arg(long)]
     seed: Option<u64>,
@@ -58,8 +58,13 @@ pub fn main(args: Args) -> Result {
     let model = loading::load(&args.model, &Options { batch: args.batch_size, ..args.load.options() })?;
     let load_time = start.elapsed();
 
-    let settings =
-        Settings { max_tokens: args.max_tokens, temperature: args.temp, seed: args.seed, ..Settings::default() };
+    let settings = Settings {
+        max_tokens: args.max_tokens,
+        temperature: args.temp,
+        seed: args.seed,
+        reuse_prefix: false,
+        ..Settings::default()
+    };
     let mut reply = match (!args.raw).then(|| answer(&model, &chat, &settings)) {
         Some(Err(Error::NoChatTemplate)) if args.chat.is_asked_for() => return Err(NO_TEMPLATE.into()),
         None | Some(Err(Error::NoChatTemplate)) => model.complete(&prompt.unwrap_or_default(), &settings)?,

@@ -59,6 +59,9 @@ pub enum Error {
     /// A conversation for a model that only continues text.
     #[error("the model has no chat template; give it text to continue")]
     NoChatTemplate,
+    /// A [`Constraint`](crate::Constraint) failed, or allowed no token.
+    #[error("the constraint on the reply failed: {0}")]
+    Constraint(crate::ConstraintError),
     /// Logits that are NaN or infinite.
     #[error("the model's logits are not finite; its weights are probably damaged, so download it again")]
     NotFinite,

@@ -11,12 +11,16 @@
 //! ```
 //!
 //! A [`Model`] may be cloned and used from any thread; requests that run at the same time share the device's steps.
+//! A [`Conversation`] remembers its turns. [`Settings`] says how tokens are chosen, and a [`Constraint`] which may be.
 //! Below the text API, a [`Sequence`] takes token ids and gives ids or logits.
 
+mod constraint;
+mod conversation;
 pub mod cuda;
 mod device;
 mod environment;
 mod error;
+mod events;
 mod gpus;
 pub mod hip;
 #[cfg(feature = "hub")]
@@ -24,11 +28,17 @@ mod hub;
 mod inspect;
 mod model;
 mod options;
+mod prompt;
 mod reply;
+mod request;
 mod scheduler;
 mod sequence;
+mod settings;
 mod sizing;
 mod source;
+#[cfg(feature = "stream")]
+mod stream;
+mod tokens;
 mod worker;
 
 pub use castiron_graph::{self as graph, CacheType, Choice, WeightType};
@@ -36,12 +46,20 @@ pub use castiron_model::{
     ChatOptions, ChatTemplate, Content, Message, ModelInfo, SamplingDefaults, Tokenizer, Tool, ToolCall, TypeShare,
     Vocabulary,
 };
+pub use constraint::{Constraint, ConstraintError};
+pub use conversation::Conversation;
 pub use device::{Device, DeviceChoice, Listing, devices};
 pub use error::{Error, Result};
 pub use inspect::{Inspection, inspect};
 pub use model::Model;
-pub use options::{Options, Settings};
-pub use reply::{Finish, Reply, Timings, Tokens};
+pub use options::Options;
+pub use prompt::Prompt;
+pub use reply::Reply;
+pub use request::Canceller;
 pub use sequence::Sequence;
+pub use settings::Settings;
 pub use sizing::MemoryNeeded;
 pub use source::{Progress, Stage, load_graph, open_vocabulary};
+#[cfg(feature = "stream")]
+pub use stream::Streaming;
+pub use tokens::{Finish, Timings, Tokens};

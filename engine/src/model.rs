@@ -11,8 +11,10 @@ use castiron_graph::{Graph, Limits};
 use castiron_model::{ChatOptions, ChatTemplate, ModelFile};
 
 use crate::{
-    Device, Error, Message, ModelInfo, Options, Progress, Reply, Result, Sequence, Settings, Stage, Tokenizer, Tokens,
-    scheduler::Layers,
+    Conversation, Device, Error, Message, ModelInfo, Options, Progress, Prompt, Reply, Result, SamplingDefaults,
+    Sequence, Settings, Stage, Tokenizer, Tokens,
+    request::Request,
+    scheduler::{Layers, Reuse},
     sizing::{self, Room},
     source::{self, Report},
     worker::Worker,
@@ -30,6 +32,7 @@ struct Loaded {
     tokenizer: Tokenizer,
     /// Read by the first chat, so that a model with a broken one still continues text.
     template: OnceLock<ChatTemplate>,
+    sampling_defaults: SamplingDefaults,
     limits: Limits,
 }
 
@@ -51,6 +54,7 @@ impl Model {
         thread::scope(|scope| {
             let device = scope.spawn(|| Device::open(options));
             let file = source::open(model.as_ref(), report.clone())?;
+            let sampling_defaults = file.sampling_defaults()?;
             let (tokenizer, graph, device, limits, plan) = thread::scope(|scope| {
                 let tokenizer = scope.spawn(|| file.tokenizer());
                 let graph = source::graph_of(&file, options)?;
@@ -63,7 +67,8 @@ impl Model {
             })?;
             tracing::info!(model = file.info().name, %device, ?limits, "loaded");
             let worker = Worker::start(plan, limits.clone(), Layers::of(&graph))?;
-            Ok(Self(Arc::new(Loaded { worker, device, file, graph, tokenizer, template: OnceLock::new(), limits })))
+            let template = OnceLock::new();
+            Ok(Self(Arc::new(Loaded { worker, device, file, graph, tokenizer, template, sampling_defaults, limits })))
         })
     }
 
@@ -74,7 +79,12 @@ impl Model {
 
     /// Chats with tools, or with thinking turned on or off.
     pub fn chat_with(&self, messages: &[Message], options: &ChatOptions, settings: &Settings) -> Result<Reply> {
-        self.reply(self.chat_template()?.encode(self.tokenizer(), messages, options)?, settings)
+        self.reply(Prompt::chat(self.tokenizer(), self.chat_template()?, messages, options)?, settings)
+    }
+
+    /// A chat with no turns yet.
+    pub fn conversation(&self) -> Conversation {
+        Conversation::new(self.clone())
     }
 
     /// Streams the continuation of a text.
@@ -82,10 +92,22 @@ impl Model {
         self.reply(self.tokenizer().encode_prompt(text)?, settings)
     }
 
+    /// Streams the text that follows a [`Prompt`] or plain ids, such as those from a [`ChatTemplate`] of your own.
+    pub fn reply(&self, prompt: impl Into<Prompt>, settings: &Settings) -> Result<Reply> {
+        let prompt = prompt.into();
+        let ids = prompt.tokens.clone();
+        Ok(Reply::new(self.generate_from(prompt, settings)?, ids))
+    }
+
     /// Streams the tokens that follow a prompt of token ids.
     pub fn generate(&self, prompt: &[u32], settings: &Settings) -> Result<Tokens> {
-        let most = prompt.len().saturating_add(settings.max_tokens.unwrap_or(usize::MAX));
-        self.sequence(most).generate(prompt, settings)
+        self.generate_from(prompt.to_vec().into(), settings)
+    }
+
+    /// Streams the tokens that follow a [`Prompt`].
+    pub fn generate_from(&self, prompt: Prompt, settings: &Settings) -> Result<Tokens> {
+        let reuse = if settings.reuse_prefix { Reuse::Any(prompt.marks) } else { Reuse::Nothing };
+        Request::generate(self, prompt, reuse, self.context(), settings)
     }
 
     /// An empty sequence that may grow to `capacity` tokens, or to the context if that is less.
@@ -96,6 +118,11 @@ impl Model {
     /// What the model's files say about it.
     pub fn info(&self) -> &ModelInfo {
         self.0.file.info()
+    }
+
+    /// How its makers recommend sampling from it, which is what [`Settings`] falls back on.
+    pub fn sampling_defaults(&self) -> &SamplingDefaults {
+        &self.0.sampling_defaults
     }
 
     /// The most positions in one sequence.
@@ -134,11 +161,6 @@ impl Model {
         }
         let template = self.0.file.chat_template()?.ok_or(Error::NoChatTemplate)?;
         Ok(self.0.template.get_or_init(|| template))
-    }
-
-    /// Streams the text that follows a prompt of token ids, such as those from a [`ChatTemplate`] of your own.
-    pub fn reply(&self, prompt: Vec<u32>, settings: &Settings) -> Result<Reply> {
-        Ok(Reply::new(self.generate(&prompt, settings)?, prompt))
     }
 }
 

@@ -1,4 +1,4 @@
-//! How a model is loaded, and how it generates.
+//! How a model is loaded.
 
 use std::path::PathBuf;
 
@@ -33,7 +33,7 @@ pub struct Options {
     /// CPU.
     pub batch: Option<usize>,
     /// Rows of logits to make room for, so that [`Sequence::logits`](crate::Sequence::logits) gets that many from
-    /// each step. There is always room for `max_sequences`.
+    /// each step. There is always room for `max_sequences`, and for 16.
     pub logit_rows: usize,
 }
 
@@ -52,31 +52,5 @@ impl Default for Options {
             batch: None,
             logit_rows: 0,
         }
-    }
-}
-
-/// How one request generates. Write `Settings { seed, ..Settings::default() }`, as more fields will come.
-#[derive(Clone, Debug)]
-pub struct Settings {
-    /// The most tokens to generate. By default, until the model stops or the context is full.
-    pub max_tokens: Option<usize>,
-    /// Divides the logits. Zero always takes the likeliest token.
-    pub temperature: f32,
-    /// The same seed gives the same tokens. By default each request draws its own.
-    pub seed: Option<u64>,
-    /// Goes on past the tokens that end a text or a turn.
-    pub ignore_end: bool,
-}
-
-impl Settings {
-    /// The likeliest token each time, up to `max_tokens` of them.
-    pub fn greedy(max_tokens: usize) -> Self {
-        Self { max_tokens: Some(max_tokens), temperature: 0.0, ..Self::default() }
-    }
-}
-
-impl Default for Settings {
-    fn default() -> Self {
-        Self { max_tokens: None, temperature: 0.7, seed: None, ignore_end: false }
     }
 }

@@ -1,18 +1,12 @@
 //! The token-level API: ids in, and ids or logits out.
 
-use std::{
-    hash::{BuildHasher, RandomState},
-    sync::{
-        Arc,
-        mpsc::{self, Receiver},
-    },
-};
-
-use castiron_graph::Sampling;
+use std::sync::Arc;
 
 use crate::{
-    Error, Finish, Model, Result, Settings, Tokens,
-    scheduler::{Command, Event, Goal, Order, Reuse},
+    Error, Model, Result, Settings, Tokens,
+    events::Event,
+    request::{Request, room_after},
+    scheduler::{Command, Goal, Reuse},
 };
 
 /// Tokens whose keys and values stay in the cache, so that what follows them does not read them again.
@@ -36,7 +30,7 @@ pub struct Sequence {
 
 /// A sequence's name in the cache, which forgets it once the sequence and its requests are gone.
 #[derive(Debug)]
-struct Owner {
+pub(crate) struct Owner {
     model: Model,
     id: u64,
 }
@@ -49,6 +43,11 @@ impl Sequence {
     /// The number of tokens that it holds.
     pub fn len(&self) -> usize {
         self.tokens.len()
+    }
+
+    /// The tokens that it holds.
+    pub fn tokens(&self) -> &[u32] {
+        &self.tokens
     }
 
     /// Whether it holds none.
@@ -71,11 +70,17 @@ impl Sequence {
         if rows > tokens.len() {
             return Err(Error::Option(format!("{} tokens do not have {rows} rows of logits", tokens.len())));
         }
-        self.check(tokens)?;
-        let request = self.start(tokens, (self.len() + tokens.len() > 0).then_some(Goal::Logits { rows }));
-        let mut logits = Vec::new();
-        while let Event::Logits(chunk) = request.next()? {
-            if logits.is_empty() { logits = chunk } else { logits.extend(chunk) }
+        let (model, all) = (&self.owner.model, [&self.tokens, tokens].concat());
+        room_after(model, &all, self.capacity)?;
+        let goal = (!all.is_empty()).then_some(Goal::Logits { rows });
+        let (request, mut logits) = (Request::start(model, all, self.reuse(), goal, None)?, Vec::new());
+        loop {
+            match request.events.wait()? {
+                Event::Logits(chunk) if logits.is_empty() => logits = chunk,
+                Event::Logits(chunk) => logits.extend(chunk),
+                Event::Done(_) => break,
+                Event::Started { .. } | Event::Token(_) => (),
+            }
         }
         if !logits.iter().fold(true, |finite, logit| finite & logit.is_finite()) {
             return Err(Error::NotFinite);
@@ -87,77 +92,22 @@ impl Sequence {
     /// Streams the tokens that follow the sequence and then `prompt`. Neither they nor the prompt are kept, so one
     /// prefix can serve many requests, which run one after another.
     pub fn generate(&self, prompt: &[u32], settings: &Settings) -> Result<Tokens> {
-        let &Settings { max_tokens, temperature, seed, ignore_end } = settings;
-        if !(temperature.is_finite() && temperature >= 0.0) {
-            return Err(Error::Option(format!("the temperature is {temperature}; use zero or more")));
-        }
         if prompt.is_empty() {
             return Err(Error::EmptyPrompt);
         }
-        let room = self.check(prompt)?;
-        let (count, limit) = match max_tokens {
-            Some(count) if count <= room => (count, Finish::Length),
-            _ => (room, Finish::Context),
-        };
-        let sampling =
-            Sampling { temperature, seed: seed.unwrap_or_else(|| RandomState::new().hash_one(self.owner.id)) };
-        let stop = if ignore_end { &[] } else { self.owner.model.tokenizer().end_tokens() };
-        let goal = (count > 0).then(|| Goal::Generate { count, sampling, stop: stop.into() });
-        Ok(Tokens::new(self.start(prompt, goal), limit))
+        let prompt = [&self.tokens, prompt].concat().into();
+        let mut tokens = Request::generate(&self.owner.model, prompt, self.reuse(), self.capacity, settings)?;
+        tokens.request.sequence = Some(self.owner.clone());
+        Ok(tokens)
     }
 
-    /// Gives the room that is left after these tokens. A bad id is caught here, lest it fail others in its step.
-    fn check(&self, tokens: &[u32]) -> Result<usize> {
-        let vocabulary = self.owner.model.info().vocabulary_size;
-        if let Some(&token) = tokens.iter().find(|&&token| token as usize >= vocabulary) {
-            return Err(Error::UnknownToken { token, vocabulary });
-        }
-        let total = self.len() + tokens.len();
-        self.capacity.checked_sub(total).ok_or(Error::PromptTooLong { tokens: total, context: self.capacity })
-    }
-
-    /// With no goal there is nothing to run, and the request is done at once.
-    fn start(&self, tokens: &[u32], goal: Option<Goal>) -> Request {
-        let (model, (sender, events)) = (self.owner.model.clone(), mpsc::channel());
-        let id = model.worker().new_id();
-        match goal {
-            Some(goal) => {
-                let reuse = match goal {
-                    Goal::Generate { .. } if self.is_empty() => Reuse::Nothing,
-                    _ => Reuse::Own { owner: self.owner.id, len: self.len() },
-                };
-                let tokens = [&self.tokens, tokens].concat();
-                model.worker().send(Command::Run(Order { id, tokens, reuse, goal, events: sender }));
-            }
-            None => drop(sender.send(Ok(Event::Done { stopped: false }))),
-        }
-        Request { model, _sequence: self.owner.clone(), id, events }
+    fn reuse(&self) -> Reuse {
+        Reuse::Own { owner: self.owner.id, len: self.len() }
     }
 }
 
 impl Drop for Owner {
     fn drop(&mut self) {
-        self.model.worker().send(Command::Forget { owner: self.id });
-    }
-}
-
-/// The owner's end of a job. Dropping it cancels the job.
-#[derive(Debug)]
-pub(crate) struct Request {
-    pub model: Model,
-    _sequence: Arc<Owner>,
-    id: u64,
-    events: Receiver<Result<Event, castiron_graph::Error>>,
-}
-
-impl Request {
-    pub fn next(&self) -> Result<Event> {
-        Ok(self.events.recv().map_err(|_| Error::Stopped)??)
-    }
-}
-
-impl Drop for Request {
-    fn drop(&mut self) {
-        self.model.worker().send(Command::Cancel { job: self.id });
+        self.model.worker().commands().send(Command::Forget { owner: self.id });
     }
 }

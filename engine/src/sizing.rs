@@ -2,7 +2,7 @@
 
 use std::{collections::HashSet, sync::Arc};
 
-use castiron_graph::{Footprint, Graph, Limits, Op, PAGE_POSITIONS};
+use castiron_graph::{EXACT_ROWS, Footprint, Graph, Limits, Op, PAGE_POSITIONS};
 
 use crate::{Device, DeviceChoice, Error, Options, Result, WeightType, graph::Weight, scheduler::Layers};
 
@@ -120,7 +120,7 @@ pub(crate) fn limits(options: &Options, room: &Room) -> Result<Limits> {
     let (sequences, whole) = (seats.min(most), context.div_ceil(PAGE_POSITIONS));
     let affordable = budget.saturating_sub(seat_bytes(seats, context)).checked_div(room.footprint.page);
     Ok(Limits {
-        outputs: options.logit_rows.clamp(sequences, rows(context)),
+        outputs: options.logit_rows.max(EXACT_ROWS).clamp(sequences, rows(context)),
         sequences,
         pages: affordable.map_or(0, |pages| (pages as usize).clamp(whole, whole.saturating_mul(sequences))),
         cache_type: options.cache_type,

@@ -6,6 +6,7 @@ use std::{
         mpsc::{self, Receiver, Sender},
     },
     thread::{self, JoinHandle},
+    time::{Duration, Instant},
 };
 
 use castiron_graph::{Limits, Plan};
@@ -15,10 +16,16 @@ use crate::{
     scheduler::{Command, Layers, Scheduler},
 };
 
+/// How long a step of decoding waits for the masks of constrained requests before it goes on without them.
+const PATIENCE_FOR_MASKS: Duration = Duration::from_millis(1);
+
+/// The way to the thread, which `None` tells to end.
+#[derive(Clone, Debug)]
+pub(crate) struct Commands(Sender<Option<Command>>);
+
 /// Dropping it ends the thread and frees the device's memory before it returns.
 pub(crate) struct Worker {
-    /// `None` tells the thread to end.
-    commands: Sender<Option<Command>>,
+    commands: Commands,
     thread: Option<JoinHandle<()>>,
     next_id: AtomicU64,
 }
@@ -30,7 +37,7 @@ impl Worker {
             .name("castiron".into())
             .spawn(move || serve(plan, Scheduler::new(limits, layers), &inbox))
             .map_err(|cause| Error::Io { action: "start a thread".into(), cause })?;
-        Ok(Self { commands, thread: Some(thread), next_id: AtomicU64::new(0) })
+        Ok(Self { commands: Commands(commands), thread: Some(thread), next_id: AtomicU64::new(0) })
     }
 
     /// A name for a sequence or a job, greater than those before it.
@@ -38,23 +45,34 @@ impl Worker {
         self.next_id.fetch_add(1, Ordering::Relaxed)
     }
 
+    pub fn commands(&self) -> &Commands {
+        &self.commands
+    }
+}
+
+impl Commands {
     /// If the thread is gone, a job is dropped with its command, which its owner hears as [`Error::Stopped`].
     pub fn send(&self, command: Command) {
-        let _ = self.commands.send(Some(command));
+        let _ = self.0.send(Some(command));
     }
 }
 
 impl Drop for Worker {
     fn drop(&mut self) {
-        let _ = self.commands.send(None);
+        let _ = self.commands.0.send(None);
         let _ = self.thread.take().map(JoinHandle::join);
     }
 }
 
 fn serve(mut plan: Box<dyn Plan>, mut scheduler: Scheduler, inbox: &Receiver<Option<Command>>) {
-    let mut idle = true;
+    let (mut idle, mut finished) = (true, Instant::now());
     loop {
-        let awaited = idle.then(|| inbox.recv().ok().flatten());
+        let awaited = if scheduler.expects_mask() {
+            let patience = PATIENCE_FOR_MASKS.saturating_sub(finished.elapsed());
+            inbox.recv_timeout(patience).inspect_err(|_| scheduler.go_on_without_masks()).ok()
+        } else {
+            idle.then(|| inbox.recv().ok().flatten())
+        };
         for command in awaited.into_iter().chain(inbox.try_iter()) {
             let Some(command) = command else {
                 while scheduler.is_busy() {
@@ -65,9 +83,15 @@ fn serve(mut plan: Box<dyn Plan>, mut scheduler: Scheduler, inbox: &Receiver<Opt
             scheduler.handle(command);
         }
         idle = false;
+        if scheduler.expects_mask() {
+            continue;
+        }
         match scheduler.next_step() {
             Some(step) => plan.submit(&step).unwrap_or_else(|error| scheduler.refuse(&error)),
-            None if scheduler.is_busy() => scheduler.finish(plan.wait()),
+            None if scheduler.is_busy() => {
+                scheduler.finish(plan.wait());
+                finished = Instant::now();
+            }
             None => idle = true,
         }
     }

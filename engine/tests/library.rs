@@ -23,7 +23,14 @@ fn prompt(seed: usize, len: usize) -> Vec<u32> {
 }
 
 fn sampled(seed: usize, count: usize) -> Settings {
-    Settings { max_tokens: Some(count), temperature: 1.0, seed: Some(seed as u64), ignore_end: true }
+    Settings {
+        max_tokens: Some(count),
+        temperature: Some(1.0),
+        seed: Some(seed as u64),
+        ignore_end: true,
+        reuse_prefix: false,
+        ..Settings::default()
+    }
 }
 
 fn generate(model: &Model, prompt: &[u32], settings: &Settings) -> Vec<Choice> {
@@ -148,7 +155,7 @@ fn handles_can_cross_threads() {
 #[test]
 fn seeds_decide_what_is_sampled() {
     let model = load(DeviceChoice::Cpu, Options::default());
-    let run = |seed| generate(&model, &[1], &Settings { seed, temperature: 3.0, ..sampled(0, 30) });
+    let run = |seed| generate(&model, &[1], &Settings { seed, temperature: Some(3.0), ..sampled(0, 30) });
     assert_eq!(run(Some(1)), run(Some(1)));
     assert_ne!(run(Some(1)), run(Some(2)));
     assert_ne!(run(None), run(None));
@@ -176,7 +183,7 @@ fn bad_requests_are_refused_before_they_reach_a_step() {
     let model = load(DeviceChoice::Cpu, Options::default());
     assert!(matches!(model.generate(&[], &Settings::default()), Err(Error::EmptyPrompt)));
     assert!(matches!(model.generate(&[1, 9999], &Settings::default()), Err(Error::UnknownToken { token: 9999, .. })));
-    for temperature in [-1.0, f32::NAN, f32::INFINITY] {
+    for temperature in [-1.0, f32::NAN, f32::INFINITY].map(Some) {
         assert!(matches!(
             model.generate(&[1], &Settings { temperature, ..Settings::default() }),
             Err(Error::Option(_))

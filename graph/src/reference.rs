@@ -10,9 +10,8 @@ mod tests;
 use rayon::prelude::*;
 
 use crate::{
-    Activation, Backend, CacheType, Ceilings, Error, Footprint, Graph, Limits, Memory, Norm, Op,
-    PAGE_POSITIONS, Pairing, Plan, Progress, Result, Rope, Row, Rows, Signature, Step, StepOutput, StepSize, Value,
-    Weight,
+    Activation, Backend, CacheType, Ceilings, Error, Footprint, Graph, Limits, Memory, Norm, Op, PAGE_POSITIONS,
+    Pairing, Plan, Progress, Result, Rope, Row, Rows, Signature, Step, StepOutput, StepSize, Value, Weight,
     host::{Evaluate, HostPlan},
 };
 

@@ -64,6 +64,9 @@ pub struct Span {
     pub state: StateSlots,
     /// Whether RoPE takes its [long](crate::LongRope) frequencies. A sequence that becomes long is run again from its start.
     pub long: bool,
+    /// Whether each row gets the bits that it would have as a span of its own in steps one after another. The step then has
+    /// at most [`EXACT_ROWS`](crate::EXACT_ROWS) rows.
+    pub stepwise: bool,
     /// How many rows, counted from the end, are outputs.
     pub outputs: usize,
     /// How tokens are chosen for those rows.
@@ -94,6 +97,7 @@ impl Span {
             pages,
             state,
             long: false,
+            stepwise: false,
             outputs,
             sampling,
             shaping: None,

@@ -1,12 +1,19 @@
 //! The cache's memory, and the histories that stay in it after their jobs until the room is needed.
+//!
+//! Whole pages are shared freely. A page that is partly filled can be written on by only one job, so it goes to the
+//! conversation's next turn, and other requests start from the last whole page.
 
 use castiron_graph::{Limits, PAGE_POSITIONS, StateSlots};
 
 use super::{
+    Reuse,
     history::{History, Layers},
     job::Job,
     pool::{Lease, Pool},
 };
+
+/// The most histories that are kept for no one in particular, which bounds the search among them.
+const MOST_KEPT: usize = 256;
 
 /// A history that no job is using.
 struct Kept {
@@ -14,6 +21,17 @@ struct Kept {
     owner: Option<u64>,
     tokens: Vec<u32>,
     history: History,
+    /// A job with this many of the tokens may write on in the middle of a page.
+    turn: usize,
+}
+
+/// Where a job can start.
+pub(super) struct Found {
+    pub history: History,
+    /// The last whole page that it has in common with any history, usable or not.
+    pub fork: usize,
+    /// The index of one that others may want too.
+    shared: Option<usize>,
 }
 
 pub(super) struct Cache {
@@ -31,19 +49,34 @@ impl Cache {
         Self { layers, pages, window_pages, states, kept: Vec::new() }
     }
 
-    /// The longest history that the job can go on from.
-    pub fn find(&self, job: &Job) -> History {
+    /// The longest history that the job can go on from, beside those that are running.
+    pub fn find(&self, job: &Job, running: &[Job]) -> Found {
         let (tokens, long) = (job.reusable(), self.layers.is_long(job.tokens().len()));
-        let usable = self.kept.iter().filter(|kept| kept.owner == job.owner() && kept.history.long == long);
-        let cuts = usable.filter_map(|kept| kept.history.cut(common_len(&kept.tokens, tokens), &self.layers));
-        cuts.max_by_key(|history| history.len).unwrap_or(History { long, ..History::default() })
+        let mut found = Found { history: History { long, ..History::default() }, fork: 0, shared: None };
+        let usable = |(_, kept): &(_, &Kept)| kept.owner == job.owner() && kept.history.long == long;
+        for (index, kept) in self.kept.iter().enumerate().filter(usable) {
+            let common = common_len(&kept.tokens, tokens);
+            let whole = common - common % PAGE_POSITIONS;
+            // The last row is always computed, so the same prompt again has one token fewer in common.
+            let is_next_turn = common + 1 >= kept.turn;
+            let is_free = is_next_turn && !running.iter().any(|job| job.history.shares_page(&kept.history, common));
+            let len = if is_free { common } else { whole };
+            found.fork = found.fork.max(whole);
+            if let Some(history) = (len > found.history.len).then(|| kept.history.cut(len, &self.layers)).flatten() {
+                (found.history, found.shared) = (history, (!is_next_turn).then_some(index));
+            }
+        }
+        found
     }
 
-    /// Readies a history from [`Self::find`] to grow: what others have later in its last page is about to be lost.
-    pub fn claim(&mut self, history: &History) {
-        let (len, layers) = (history.len, self.layers);
+    /// Readies what was found to grow: what others have later in its last page is about to be lost.
+    pub fn claim(&mut self, found: &Found) {
+        if let Some(index) = found.shared {
+            self.kept[index..].rotate_left(1);
+        }
+        let (len, layers) = (found.history.len, self.layers);
         self.kept.retain_mut(|kept| {
-            if kept.history.len <= len || !kept.history.shares_page(history, len) {
+            if kept.history.len <= len || !kept.history.shares_page(&found.history, len) {
                 return true;
             }
             kept.tokens.truncate(len);
@@ -54,8 +87,17 @@ impl Cache {
     /// Keeps what a job has computed of its first `len` tokens, if its history reaches there.
     pub fn keep(&mut self, job: &Job, len: usize) {
         let Some(history) = job.history.cut(len, &self.layers).filter(|_| len > 0) else { return };
-        self.kept.retain(|kept| kept.owner != job.owner());
-        self.kept.push(Kept { owner: job.owner(), tokens: job.tokens()[..len].to_vec(), history });
+        let (owner, tokens) = (job.owner(), job.tokens()[..len].to_vec());
+        let serves_for = |kept: &Kept| {
+            let is_alike = kept.history.long == history.long && tokens.starts_with(&kept.tokens);
+            is_alike && history.reaches(kept.history.len, &self.layers)
+        };
+        self.kept.retain(|kept| kept.owner != owner || (owner.is_none() && !serves_for(kept)));
+        let turn = if let Reuse::Any(marks) = job.reuse() { marks.turn } else { 0 };
+        self.kept.push(Kept { owner, tokens, history, turn });
+        if self.kept.iter().filter(|kept| kept.owner.is_none()).count() > MOST_KEPT {
+            self.evict(None);
+        }
     }
 
     pub fn forget(&mut self, owner: Option<u64>) {
@@ -118,7 +160,7 @@ impl Cache {
 }
 
 /// How many tokens at the start are the same.
-fn common_len(a: &[u32], b: &[u32]) -> usize {
+pub(crate) fn common_len(a: &[u32], b: &[u32]) -> usize {
     // Whole runs compare as memory does, many times faster.
     let runs = a.chunks_exact(PAGE_POSITIONS).zip(b.chunks_exact(PAGE_POSITIONS)).take_while(|(a, b)| a == b);
     let start = runs.count() * PAGE_POSITIONS;

@@ -1,63 +1,84 @@
 //! One request, and how it is cut into spans.
 
-use std::{sync::mpsc::Sender, time::Instant};
+use std::{mem, ops::Range, sync::Arc, time::Instant};
 
-use castiron_graph::{Choice, Input, Limits, Readback, Result, Sampling, Span, StateSlots};
+use castiron_graph::{Choice, Input, Limits, Readback, Shaping, Span, StateSlots};
 
-use super::history::{History, Layers};
-
-/// A request, as its owner hands it over.
-pub(crate) struct Order {
-    pub id: u64,
-    /// From position zero, and not empty.
-    pub tokens: Vec<u32>,
-    pub reuse: Reuse,
-    pub goal: Goal,
-    pub events: Sender<Result<Event>>,
-}
-
-/// Which of a job's tokens need not be computed if the cache has them.
-pub(crate) enum Reuse {
-    Nothing,
-    /// The first `len`, as the sequence `owner` left them. Its jobs run one after another.
-    Own {
-        owner: u64,
-        len: usize,
-    },
-}
-
-/// What a job makes of its tokens.
-pub(crate) enum Goal {
-    /// The logits of this many rows at the end.
-    Logits { rows: usize },
-    /// Up to `count` more tokens, at least one.
-    Generate { count: usize, sampling: Sampling, stop: Vec<u32> },
-}
-
-/// What a job's owner hears. `Done` or an error comes last.
-#[derive(Debug)]
-pub(crate) enum Event {
-    Token(Choice, Instant),
-    Logits(Vec<f32>),
-    /// `stopped` is whether the last token ended the job, not the job's limit.
-    Done {
-        stopped: bool,
-    },
-}
+use super::{
+    Generation, Goal, Order, Reuse,
+    guess::Guesser,
+    history::{History, Layers},
+    pool::Lease,
+};
+use crate::{
+    Finish, Result,
+    events::{Event, Token},
+};
 
 pub(super) struct Job {
     /// Its tokens are the prompt, then the choices that have come back.
     order: Order,
     prompt_len: usize,
+    /// How many tokens are read in chunks: the prompt, or all that were known when the job became long.
+    reading: usize,
     /// Its length is the rows that steps have taken.
     pub history: History,
+    /// Positions in the prompt at which the cache is to keep its history.
+    marks: Vec<usize>,
+    /// It began from others' work, and no step has yet shown that to be sound.
+    pub is_borrowing: bool,
     /// Where the newest choice is among those of its step.
     choice_index: usize,
+    pub mask: Mask,
+    guesser: Guesser,
+    /// What may follow the tokens that have come back.
+    guesses: Vec<u32>,
+    /// Its span in flight, if that has guesses.
+    trial: Option<Trial>,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Mask {
+    /// Or the job has none.
+    Ready,
+    /// The next step of decoding waits for it.
+    Expected,
+    /// Steps go on without this job.
+    Late,
+}
+
+struct Trial {
+    guesses: Vec<u32>,
+    /// The span's position, and the recurrent state there.
+    position: usize,
+    state: Option<Lease>,
 }
 
 impl Job {
     pub fn new(order: Order) -> Self {
-        Self { prompt_len: order.tokens.len(), order, history: History::default(), choice_index: 0 }
+        let prompt_len = order.tokens.len();
+        Self {
+            order,
+            prompt_len,
+            reading: prompt_len,
+            history: History::default(),
+            marks: Vec::new(),
+            is_borrowing: false,
+            choice_index: 0,
+            mask: Mask::Ready,
+            guesser: Guesser::default(),
+            guesses: Vec::new(),
+            trial: None,
+        }
+    }
+
+    /// Goes on from a history. `fork` is where its tokens part from the most alike in the cache.
+    pub fn begin(&mut self, history: History, fork: usize) {
+        if let Reuse::Any(marks) = self.order.reuse {
+            self.marks = vec![marks.shared, fork, marks.turn];
+        }
+        self.send(Ok(Event::Started { reused: history.len }));
+        (self.is_borrowing, self.history) = (history.len > 0, history);
     }
 
     pub fn id(&self) -> u64 {
@@ -66,6 +87,10 @@ impl Job {
 
     pub fn tokens(&self) -> &[u32] {
         &self.order.tokens
+    }
+
+    pub fn reuse(&self) -> Reuse {
+        self.order.reuse
     }
 
     pub fn owner(&self) -> Option<u64> {
@@ -77,34 +102,37 @@ impl Job {
         let len = match self.order.reuse {
             Reuse::Nothing => 0,
             Reuse::Own { len, .. } => len,
+            Reuse::Any(_) => usize::MAX,
         };
         &self.tokens()[..len.min(self.first_output())]
     }
 
+    /// The marks that a span of these positions reaches.
+    pub fn marks_in(&self, span: Range<usize>) -> impl Iterator<Item = usize> {
+        self.marks.iter().copied().filter(move |&mark| span.start < mark && mark <= span.end)
+    }
+
     /// How many of its tokens are worth keeping when it ends. A sequence does not take on what it generates from.
     pub fn worth_keeping(&self) -> usize {
-        match (&self.order.reuse, &self.order.goal) {
+        match (self.order.reuse, &self.order.goal) {
             (Reuse::Nothing, _) => 0,
-            (Reuse::Own { .. }, Goal::Logits { .. }) => self.history.len,
-            (&Reuse::Own { len, .. }, Goal::Generate { .. }) => len,
+            (Reuse::Own { len, .. }, Goal::Generate(_)) => len,
+            _ => self.history.len.min(self.tokens().len()),
         }
     }
 
     /// The positions that it takes if nothing stops it.
     pub fn most_positions(&self) -> usize {
-        match self.order.goal {
-            Goal::Logits { .. } => self.prompt_len,
-            Goal::Generate { count, .. } => self.prompt_len + count - 1,
-        }
+        self.prompt_len + self.generation().map_or(0, |generation| generation.count - 1)
     }
 
     pub fn is_all_submitted(&self) -> bool {
         self.history.len == self.most_positions()
     }
 
-    /// Whether the next span is one row that wants a token.
+    /// Whether it has read its prompt, but perhaps for a last row.
     pub fn is_decoding(&self) -> bool {
-        matches!(self.order.goal, Goal::Generate { .. }) && self.history.len + 1 >= self.tokens().len()
+        self.generation().is_some() && self.history.len + 1 >= self.reading
     }
 
     /// Whether its next row would be the first to make it long, so that all before it must be computed again.
@@ -112,61 +140,169 @@ impl Job {
         !self.history.long && !self.is_all_submitted() && layers.is_long(self.history.len + 1)
     }
 
-    pub fn readback(&self) -> Readback {
-        match self.order.goal {
-            Goal::Logits { .. } => Readback::Values,
-            Goal::Generate { .. } => Readback::Choices,
+    /// Whether the token of its next row is still on the device.
+    pub fn awaits_token(&self) -> bool {
+        self.history.len >= self.tokens().len()
+    }
+
+    /// Whether the host must see the step in flight before it can make this job's next span.
+    pub fn needs_results(&self) -> bool {
+        let is_masked = self.shaping().is_some_and(|shaping| shaping.mask.is_some());
+        self.trial.is_some() || (is_masked && self.awaits_token() && !self.is_all_submitted())
+    }
+
+    pub fn has_guesses(&self) -> bool {
+        !self.guesses.is_empty()
+    }
+
+    pub fn start_again_as_long(&mut self) {
+        (self.history, self.reading) = (History { long: true, ..History::default() }, self.tokens().len());
+        self.marks.clear();
+    }
+
+    pub fn set_mask(&mut self, mask: Vec<u32>) {
+        self.mask = Mask::Ready;
+        if let Some(shaping) = self.shaping_mut() {
+            shaping.mask = Some(mask);
         }
     }
 
-    /// The position after the next span. Cuts fall on multiples of the step's rows, whatever else is running.
-    pub fn next_end(&self, limits: &Limits) -> usize {
-        let next = self.history.len + 1;
-        let cut = next.next_multiple_of(limits.rows);
-        cut.min(self.tokens().len().max(next)).min(self.first_output().max(self.history.len) + limits.outputs)
+    pub fn readback(&self) -> Readback {
+        if self.generation().is_some() { Readback::Choices } else { Readback::Values }
     }
 
-    /// Takes the rows before position `end`, as the span with this index in its step.
-    pub fn take_span(&mut self, end: usize, state: StateSlots, index: usize) -> Span {
+    /// The position after the next chunk of its prompt. Cuts fall on multiples of the step's rows, whatever else is
+    /// running, and on marks if there is a state to keep there.
+    pub fn chunk_end(&self, limits: &Limits, layers: &Layers) -> usize {
+        let start = self.history.len;
+        let end = (start + 1).next_multiple_of(limits.rows).min(self.reading);
+        let end = end.min(self.first_output().max(start) + limits.outputs);
+        self.marks_in(start..end).filter(|_| layers.recurrent).fold(end, usize::min)
+    }
+
+    /// The position after its next rows of decoding, of which there may be `spare` more than one. Those are tokens that a
+    /// wrong guess took out of the recurrent state, or else guesses.
+    pub fn decoding_end(&self, spare: usize, may_guess: bool, layers: &Layers) -> usize {
+        let (next, known) = (self.history.len + 1, self.tokens().len());
+        let end = if may_guess && next == known { known + self.guesses.len() } else { known.max(next) };
+        let short = layers.long_after.filter(|_| !self.history.long).unwrap_or(usize::MAX);
+        end.min(next + spare).min(self.most_positions()).min(short)
+    }
+
+    /// Whether the rows before `end` include guesses.
+    pub fn guesses_before(&self, end: usize) -> bool {
+        end > self.tokens().len() && !self.awaits_token()
+    }
+
+    /// Holds on to the point to go back to if the guesses before `end` are wrong.
+    pub fn begin_trial(&mut self, end: usize) {
+        let guesses = self.guesses[..end - self.tokens().len()].to_vec();
+        self.trial = Some(Trial { guesses, position: self.history.len, state: self.history.state.clone() });
+    }
+
+    pub fn abandon_trial(&mut self) {
+        self.trial = None;
+    }
+
+    /// The first position that it may yet compute.
+    pub fn settled(&self) -> usize {
+        self.trial.as_ref().map_or(self.history.len, |trial| trial.position)
+    }
+
+    /// Takes the rows before position `end`, as a span that `outputs_before` come before in its step.
+    pub fn take_span(&mut self, end: usize, state: StateSlots, outputs_before: usize) -> Span {
         let position = self.history.len;
-        // A token that has not come back is in the one step still in flight.
-        let tokens = self.tokens().get(position..end);
+        let input = match &self.trial {
+            Some(trial) => Input::Tokens([&self.tokens()[position..], &trial.guesses].concat()),
+            // A token that has not come back is in the one step still in flight.
+            None if self.awaits_token() => Input::Chosen(self.choice_index),
+            None => Input::Tokens(self.tokens()[position..end].into()),
+        };
+        let outputs = end.saturating_sub(self.first_output().max(position));
         let span = Span {
-            input: tokens.map_or(Input::Chosen(self.choice_index), |tokens| Input::Tokens(tokens.into())),
+            input,
             position,
             pages: self.history.pages.table(),
             window_pages: self.history.window_pages.table(),
             state,
             long: self.history.long,
-            outputs: end.saturating_sub(self.first_output().max(position)),
-            sampling: match self.order.goal {
-                Goal::Logits { .. } => Sampling::default(),
-                Goal::Generate { sampling, .. } => sampling,
-            },
-            shaping: None,
+            stepwise: self.is_decoding() && end > position + 1,
+            outputs,
+            sampling: self.generation().map(|generation| generation.sampling).unwrap_or_default(),
+            shaping: self.shaping().filter(|_| outputs > 0).cloned(),
         };
-        (self.history.len, self.choice_index) = (end, index);
+        (self.history.len, self.choice_index) = (end, outputs_before);
         span
     }
 
-    /// Passes a choice on, and says whether it ends the job.
-    pub fn accept(&mut self, choice: Choice, time: Instant) -> bool {
-        self.order.tokens.push(choice.token);
-        self.send(Ok(Event::Token(choice, time)));
-        let is_stop = matches!(&self.order.goal, Goal::Generate { stop, .. } if stop.contains(&choice.token));
-        is_stop || choice.logprob.is_nan()
+    /// Passes on a span's choices as far as its guesses were right. If that ends the job, gives the event that says so.
+    pub fn accept(&mut self, results: Vec<(Choice, Vec<Choice>)>, time: Instant, layers: &Layers) -> Option<Event> {
+        let (trial, before, mut ending) = (self.trial.take(), self.tokens().len(), None);
+        let mut guesses = trial.iter().flat_map(|trial| &trial.guesses);
+        for (choice, likeliest) in results {
+            ending = self.push(choice);
+            let (was_guessed, is_last) = (guesses.next() == Some(&choice.token), ending.is_some());
+            self.send(Ok(Event::Token(Token { choice, likeliest, time, was_guessed, is_last })));
+            if is_last || !was_guessed {
+                break;
+            }
+        }
+        if let Some(trial) = trial {
+            self.guesser.learn(trial.guesses.len(), self.tokens().len() - before - 1);
+            self.roll_back(trial, layers);
+        }
+        if self.generation().is_some_and(|generation| generation.speculates) {
+            self.guesses = self.guesser.guess(self.tokens(), castiron_graph::EXACT_ROWS - 1);
+        }
+        ending
     }
 
     pub fn send(&self, event: Result<Event>) {
-        // An owner that has left has also sent a cancellation.
-        let _ = self.order.events.send(event);
+        self.order.events.send(event);
+    }
+
+    fn push(&mut self, choice: Choice) -> Option<Event> {
+        self.order.tokens.push(choice.token);
+        if self.shaping().is_some_and(|shaping| shaping.penalizes()) {
+            self.shaping_mut()?.count(choice.token);
+        }
+        if self.generation()?.stop.contains(&choice.token) || choice.logprob.is_nan() {
+            return Some(Event::Done(Some(Finish::Stop)));
+        }
+        if self.shaping().is_some_and(|shaping| shaping.mask.is_some()) {
+            self.mask = Mask::Expected;
+        }
+        (self.tokens().len() > self.most_positions()).then_some(Event::Done(None))
+    }
+
+    /// Takes back the rows of wrong guesses. A state can only go back to the start of their span.
+    fn roll_back(&mut self, mut trial: Trial, layers: &Layers) {
+        let right = self.tokens().len() - 1;
+        if right < self.history.len && layers.recurrent {
+            self.history.len = trial.position;
+            mem::swap(&mut self.history.state, &mut trial.state);
+        }
+        self.history.len = self.history.len.min(right);
+    }
+
+    fn generation(&self) -> Option<&Generation> {
+        if let Goal::Generate(generation) = &self.order.goal { Some(generation) } else { None }
+    }
+
+    fn shaping(&self) -> Option<&Arc<Shaping>> {
+        self.generation()?.shaping.as_ref()
+    }
+
+    fn shaping_mut(&mut self) -> Option<&mut Shaping> {
+        let Goal::Generate(generation) = &mut self.order.goal else { return None };
+        generation.shaping.as_mut().map(Arc::make_mut)
     }
 
     /// The first row whose result is wanted and has not come back.
     fn first_output(&self) -> usize {
         match self.order.goal {
             Goal::Logits { rows } => self.prompt_len - rows,
-            Goal::Generate { .. } => self.tokens().len() - 1,
+            Goal::Generate(_) => self.tokens().len() - 1,
         }
     }
 }

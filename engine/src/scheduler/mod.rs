@@ -1,14 +1,16 @@
 //! Decides what each step holds. It knows no device: steps go out and their results come back.
 //!
-//! A step is either one chunk of one prompt, or one row of every decoding job. The two kinds take turns.
+//! A step is either one chunk of one prompt, or one row of every decoding job, with any guesses. The two kinds take turns.
 //!
 //! A job brings all of its tokens, and computes those that the cache does not have. So nothing but running jobs has to
 //! stay in the cache, and each of those is sure of its memory: of pages by the banker's algorithm, and of window pages
 //! and a slot of state because [`sizing`](crate::sizing) provides them for as many jobs as may run.
 
 mod cache;
+mod guess;
 mod history;
 mod job;
+mod order;
 mod pool;
 #[cfg(test)]
 mod tests;
@@ -16,31 +18,35 @@ mod tests;
 use std::{collections::VecDeque, mem, time::Instant};
 
 use cache::Cache;
-use castiron_graph::{Error, Limits, Result, Step, StepOutput};
-use history::History;
+pub(crate) use cache::common_len;
+use castiron_graph::{EXACT_ROWS, Error, Limits, Result, Step, StepOutput};
 pub(crate) use history::Layers;
-use job::Job;
-pub(crate) use job::{Event, Goal, Order, Reuse};
-use pool::Claim;
+use job::{Job, Mask};
+pub(crate) use order::{Command, Generation, Goal, Marks, Order, Reuse};
+use pool::{Claim, Lease};
+
+use crate::{Finish, events::Event};
 
 /// The next step is queued while the last one runs, so the device never waits for the host.
 const STEPS_IN_FLIGHT: usize = 2;
-
-/// What the library's handles ask of the scheduler.
-pub(crate) enum Command {
-    /// Queues a job, whose positions the pool can hold.
-    Run(Order),
-    /// Drops a job, if it has not ended.
-    Cancel { job: u64 },
-    /// Frees what the cache has of a sequence.
-    Forget { owner: u64 },
-}
+/// With more jobs than this decoding, the few rows left for guesses are not worth a wait between steps.
+const MOST_GUESSING: usize = EXACT_ROWS / 2;
 
 /// Whose a span in flight is.
 struct Ticket {
     job: u64,
-    has_outputs: bool,
+    outputs: usize,
     is_last: bool,
+}
+
+/// A step in the making.
+#[derive(Default)]
+struct Batch {
+    step: Step,
+    tickets: Vec<Ticket>,
+    outputs: usize,
+    /// Slots of state that its spans read and do not write.
+    states_read: Vec<Lease>,
 }
 
 pub(crate) struct Scheduler {
@@ -74,9 +80,13 @@ impl Scheduler {
     pub fn handle(&mut self, command: Command) {
         match command {
             Command::Run(order) => self.waiting.push_back(Job::new(order)),
-            Command::Cancel { job } => {
-                self.waiting.retain(|waiting| waiting.id() != job);
-                self.retire(job);
+            Command::Mask { job, mask } => self.job_mut(job).map_or((), |job| job.set_mask(mask)),
+            Command::Cancel { job: id } => {
+                let done = Event::Done(Some(Finish::Cancelled));
+                match self.waiting.iter().position(|job| job.id() == id).and_then(|at| self.waiting.remove(at)) {
+                    Some(job) => job.send(Ok(done)),
+                    None => self.retire(id, done),
+                }
             }
             Command::Forget { owner } => self.cache.forget(Some(owner)),
         }
@@ -87,14 +97,24 @@ impl Scheduler {
         !self.in_flight.is_empty()
     }
 
+    /// Whether the next step of decoding would leave out a job whose mask is on its way.
+    pub fn expects_mask(&self) -> bool {
+        self.running.iter().any(|job| job.mask == Mask::Expected)
+    }
+
+    /// Stops expecting the masks that have not come.
+    pub fn go_on_without_masks(&mut self) {
+        self.running.iter_mut().filter(|job| job.mask == Mask::Expected).for_each(|job| job.mask = Mask::Late);
+    }
+
     /// The step to submit now, if there is one and room for it.
     pub fn next_step(&mut self) -> Option<Step> {
         if self.in_flight.len() == STEPS_IN_FLIGHT {
             return None;
         }
         for job in &mut self.running {
-            if job.outgrows_rope(&self.layers) && job.tokens().len() > job.history.len {
-                job.history = History { long: true, ..History::default() };
+            if job.outgrows_rope(&self.layers) && !job.awaits_token() {
+                job.start_again_as_long();
             }
         }
         if !mem::take(&mut self.starved) || !self.is_busy() {
@@ -107,23 +127,24 @@ impl Scheduler {
     /// Hands out the results of the oldest step in flight.
     pub fn finish(&mut self, result: Result<StepOutput>) {
         let tickets = self.in_flight.pop_front().unwrap_or_default();
-        let StepOutput { mut values, choices, .. } = match result {
+        let StepOutput { mut values, choices, likeliest } = match result {
             Ok(output) => output,
             Err(error) => return self.fail(&tickets, &error),
         };
-        let (mut choices, now) = (choices.into_iter(), Instant::now());
+        let (mut results, now, layers) = (choices.into_iter().zip(likeliest), Instant::now(), self.layers);
         for ticket in tickets {
-            let choice = if ticket.has_outputs { choices.next() } else { None };
+            let results: Vec<_> = results.by_ref().take(ticket.outputs).collect();
             // The job may have ended while its step ran.
-            let Some(job) = self.running.iter_mut().find(|job| job.id() == ticket.job) else { continue };
+            let Some(job) = self.job_mut(ticket.job) else { continue };
+            job.is_borrowing = false;
             if !values.is_empty() {
                 job.send(Ok(Event::Logits(mem::take(&mut values))));
             }
-            let stopped = choice.is_some_and(|choice| job.accept(choice, now));
-            if stopped || ticket.is_last {
-                job.send(Ok(Event::Done { stopped }));
-                self.retire(ticket.job);
-            }
+            let ending = match results.is_empty() {
+                true => ticket.is_last.then_some(Event::Done(None)),
+                false => job.accept(results, now, &layers),
+            };
+            ending.into_iter().for_each(|ending| self.retire(ticket.job, ending));
         }
     }
 
@@ -133,17 +154,24 @@ impl Scheduler {
         self.fail(&tickets, error);
     }
 
-    /// A job that was cancelled may have left what the step should have written, so nothing kept is trusted.
+    /// What the step should have written may be in the cache already, or have gone from there to a job.
     fn fail(&mut self, tickets: &[Ticket], error: &Error) {
-        let failed = self.running.extract_if(.., |job| tickets.iter().any(|ticket| ticket.job == job.id()));
-        failed.for_each(|job| job.send(Err(error.clone())));
+        tracing::warn!(%error, "a step failed");
+        let is_hit = |job: &mut Job| job.is_borrowing || tickets.iter().any(|ticket| ticket.job == job.id());
+        self.running.extract_if(.., is_hit).for_each(|job| job.send(Err(error.clone().into())));
         self.cache.clear();
     }
 
-    fn retire(&mut self, id: u64) {
+    fn job_mut(&mut self, id: u64) -> Option<&mut Job> {
+        self.running.iter_mut().find(|job| job.id() == id)
+    }
+
+    fn retire(&mut self, id: u64, ending: Event) {
         if let Some(index) = self.running.iter().position(|job| job.id() == id) {
             let job = self.running.remove(index);
+            tracing::debug!(request = id, tokens = job.tokens().len(), ?ending, "ended");
             self.cache.keep(&job, job.worth_keeping());
+            job.send(Ok(ending));
         }
     }
 
@@ -153,15 +181,16 @@ impl Scheduler {
         while self.running.len() < self.limits.sequences && !self.running.iter().any(is_reading) {
             let is_free = |job: &Job| job.owner().is_none() || self.running.iter().all(|j| j.owner() != job.owner());
             let Some(index) = self.waiting.iter().position(is_free) else { return };
-            let history = self.cache.find(&self.waiting[index]);
-            if !self.can_hold(&self.waiting[index], history.len) {
+            let found = self.cache.find(&self.waiting[index], &self.running);
+            if !self.can_hold(&self.waiting[index], found.history.len) {
                 return;
             }
             let Some(mut job) = self.waiting.remove(index) else { return };
-            self.cache.claim(&history);
-            job.history = history;
+            tracing::debug!(request = job.id(), tokens = job.tokens().len(), reused = found.history.len, "started");
+            self.cache.claim(&found);
+            job.begin(found.history, found.fork);
             if job.is_all_submitted() {
-                job.send(Ok(Event::Done { stopped: false }));
+                job.send(Ok(Event::Done(None)));
             } else {
                 self.running.push(job);
             }
@@ -178,35 +207,74 @@ impl Scheduler {
 
     /// A step of every decoding job, or else of the oldest prompt's next chunk.
     fn gather(&mut self, decoding: bool) -> Option<Step> {
-        let (mut step, mut tickets, mut states_read) = (Step::default(), Vec::new(), Vec::new());
-        for index in 0..self.running.len() {
-            let job = &self.running[index];
-            if job.is_all_submitted() || job.is_decoding() != decoding || job.outgrows_rope(&self.layers) {
-                continue;
-            }
-            let (end, owner) = (job.next_end(&self.limits), job.owner());
-            let may_grow = self.cache.pages_for(end) <= job.history.pages.held.len() || self.can_hold(job, end);
-            let job = &mut self.running[index];
-            let state = may_grow.then(|| self.cache.grow(&mut job.history, end, owner, &mut states_read));
-            let Some(state) = state.flatten() else {
-                self.starved = true;
-                continue;
-            };
-            let span = job.take_span(end, state, step.spans.len());
-            tickets.push(Ticket { job: job.id(), has_outputs: span.outputs > 0, is_last: job.is_all_submitted() });
-            step.readback = job.readback();
-            step.spans.push(span);
-            if !decoding {
-                break;
-            }
+        let is_ready = |job: &Job| {
+            let can_go_on = job.mask == Mask::Ready && !job.is_all_submitted() && !job.outgrows_rope(&self.layers);
+            can_go_on && job.is_decoding() == decoding
+        };
+        let ready: Vec<_> = (0..self.running.len()).filter(|&index| is_ready(&self.running[index])).collect();
+        let mut batch = Batch::default();
+        if decoding {
+            self.decode(&ready, &mut batch);
+        } else {
+            ready.into_iter().any(|index| {
+                let end = self.running[index].chunk_end(&self.limits, &self.layers);
+                self.add_span(index, end, &mut batch)
+            });
         }
-        if tickets.is_empty() {
+        if batch.tickets.is_empty() {
             return None;
         }
         // Only now, as a page that one span still reads must not go to another in the same step.
-        self.running.iter_mut().for_each(|job| job.history.slide(job.history.len, &self.layers));
-        self.in_flight.push_back(tickets);
+        self.running.iter_mut().for_each(|job| job.history.slide(job.settled(), &self.layers));
+        self.in_flight.push_back(batch.tickets);
         self.prompts_turn = decoding;
-        Some(step)
+        Some(batch.step)
+    }
+
+    /// If one job needs the host to see its last token, all wait for that, lest they part into steps that take turns.
+    fn decode(&mut self, ready: &[usize], batch: &mut Batch) {
+        let mut spare = EXACT_ROWS.min(self.limits.rows).min(self.limits.outputs).saturating_sub(ready.len());
+        // A guess leaves the state before it in a slot of its own.
+        let mut slots = if self.layers.recurrent { self.limits.states - self.running.len() } else { usize::MAX };
+        let may_guess = ready.len() <= MOST_GUESSING && spare > 0 && slots > 0;
+        let guessing = || ready.iter().map(|&index| &self.running[index]).filter(|job| may_guess && job.has_guesses());
+        if self.running.iter().any(Job::needs_results) || guessing().any(Job::awaits_token) {
+            return;
+        }
+        let share = spare.div_ceil(guessing().count().max(1));
+        for &index in ready {
+            let job = &mut self.running[index];
+            let (start, end) =
+                (job.history.len, job.decoding_end(share.min(spare), may_guess && slots > 0, &self.layers));
+            if job.guesses_before(end) {
+                job.begin_trial(end);
+                slots -= 1;
+            }
+            spare -= end - start - 1;
+            if !self.add_span(index, end, batch) {
+                self.running[index].abandon_trial();
+                // Without its guesses it may need no more memory.
+                _ = end > start + 1 && self.add_span(index, start + 1, batch);
+            }
+        }
+    }
+
+    /// Adds a job's rows before position `end`, unless it must wait for memory.
+    fn add_span(&mut self, index: usize, end: usize, batch: &mut Batch) -> bool {
+        let job = &self.running[index];
+        let may_grow = self.cache.pages_for(end) <= job.history.pages.held.len() || self.can_hold(job, end);
+        let (owner, job) = (job.owner(), &mut self.running[index]);
+        let state = may_grow.then(|| self.cache.grow(&mut job.history, end, owner, &mut batch.states_read));
+        let Some(state) = state.flatten() else {
+            self.starved = true;
+            return false;
+        };
+        let span = job.take_span(end, state, batch.outputs);
+        job.marks_in(span.position..end).for_each(|mark| self.cache.keep(job, mark));
+        batch.tickets.push(Ticket { job: job.id(), outputs: span.outputs, is_last: job.is_all_submitted() });
+        batch.outputs += span.outputs;
+        batch.step.readback = job.readback();
+        batch.step.spans.push(span);
+        true
     }
 }

@@ -1,8 +1,9 @@
 //! The scheduler alone.
 
+mod prefixes;
 mod rig;
 
-use castiron_graph::Input;
+use castiron_graph::{Input, Shaping};
 use rig::*;
 
 use super::*;
@@ -32,7 +33,6 @@ fn staggered_requests_equal_their_solo_runs_however_tight_the_pool() {
         let requests: Vec<_> = requests.collect();
         rig.run();
         requests.iter().for_each(|(events, expected)| assert_eq!(&results(events), expected));
-        assert!(rig.steps.iter().all(|step| step.spans.len() == 1 || step.spans.iter().all(|s| s.input.rows(1) == 1)));
         rig.assert_all_is_free();
     }
 }
@@ -75,7 +75,7 @@ fn cancelling_a_prompt_submits_no_more_of_it() {
     rig.scheduler.handle(Command::Cancel { job: 0 });
     rig.run();
     assert_eq!(rig.cuts(), [(0, 32, 0), (32, 32, 0), (0, 3, 1), (3, 1, 1)]);
-    assert_eq!(cancelled.try_iter().count(), 0);
+    assert!(matches!(received(&cancelled).nth(1), Some(Ok(Event::Done(Some(Finish::Cancelled))))));
     assert_eq!(results(&next), continuation(&prompt(2, 3), 2));
     rig.assert_all_is_free();
 }
@@ -85,12 +85,16 @@ fn a_sequence_keeps_its_prefix_and_gives_logits_within_the_limit_on_outputs() {
     let (mut rig, tokens) = (Rig::new(4, 2), prompt(1, 40));
     let own = |len| Reuse::Own { owner: 0, len };
     let fed = rig.start(&tokens[..20], own(0), Goal::Logits { rows: 0 });
-    let scored = rig.start(&tokens, own(20), Goal::Logits { rows: 14 });
+    let scored = rig.start(&tokens, own(20), Goal::Logits { rows: 19 });
+    rig.run();
+    let unaligned = rig.start(&tokens[..30], own(0), Goal::Logits { rows: 25 });
     let branch = rig.start(&[&tokens[..20], &[5]].concat(), own(20), generation(2, &[]));
     rig.run();
     assert!(results(&fed).is_empty());
-    assert_eq!(results(&scored), (27..=40).map(|len| next_token(&tokens[..len])).collect::<Vec<_>>());
-    assert_eq!(rig.cuts()[1..5], [(20, 10, 4), (30, 2, 2), (32, 4, 4), (36, 4, 4)]);
+    assert_eq!(results(&scored), (22..=40).map(|len| next_token(&tokens[..len])).collect::<Vec<_>>());
+    assert_eq!(rig.cuts()[1..3], [(20, 12, 11), (32, 8, 8)]);
+    assert_eq!(rig.cuts()[3..5], [(0, 21, 16), (21, 9, 9)]);
+    assert_eq!(results(&unaligned).len(), 25);
     assert_eq!(results(&branch), continuation(&[&tokens[..20], &[5]].concat(), 2));
 }
 
@@ -134,6 +138,61 @@ fn a_sequence_that_becomes_long_is_run_again_from_its_start() {
 }
 
 #[test]
+fn guesses_save_steps_and_change_no_token() {
+    for (layers, jobs, spare) in MODELS.into_iter().flat_map(|layers| [(layers, 1, 1), (layers, 3, 1), (layers, 20, 0)])
+    {
+        let mut rig = Rig::of(layers, jobs, 4 * jobs, spare);
+        let prompts: Vec<_> = (0..jobs).map(|job| [prompt(job as u32, 9), vec![REPETITIVE]].concat()).collect();
+        let requests: Vec<_> =
+            prompts.iter().zip(0..).map(|(prompt, job)| rig.generate(prompt, 240 - 9 * job, &[])).collect();
+        rig.run();
+        for ((prompt, events), job) in prompts.iter().zip(&requests).zip(0..) {
+            assert_eq!(results(events), continuation(prompt, 240 - 9 * job));
+        }
+        assert!(jobs > 1 || rig.steps.len() < 160, "{layers:?} took {} steps", rig.steps.len());
+        rig.assert_all_is_free();
+    }
+}
+
+#[test]
+fn a_stop_token_among_the_guesses_ends_the_request() {
+    let mut among_guesses = 0;
+    for len in 20..30 {
+        let start: Vec<_> = (0..len).map(|index| REPETITIVE + index % 8).collect();
+        let (mut rig, expected) = (Rig::of(RECURRENT, 1, 2, 1), continuation(&start, 4));
+        let events = rig.generate(&start, 40, &expected[3..]);
+        rig.run();
+        among_guesses += usize::from(rig.steps.last().unwrap().spans[0].outputs > 2);
+        assert_eq!(results(&events), expected);
+    }
+    assert!(among_guesses > 5);
+}
+
+#[test]
+fn a_masked_job_shares_every_step_unless_its_mask_is_late() {
+    let mut rig = Rig::new(2, 2);
+    let shaping = Some(Shaping { mask: Some(vec![0]), ..Shaping::default() }.into());
+    let goal = Goal::Generate(Generation { count: 6, shaping, ..Generation::default() });
+    let (masked, free) = (rig.start(&[1], Reuse::Nothing, goal), rig.generate(&[2], 12, &[]));
+    for mask in 1..6 {
+        while !rig.scheduler.expects_mask() {
+            rig.turns(1);
+        }
+        if mask == 4 {
+            rig.scheduler.go_on_without_masks();
+            rig.turns(3);
+        }
+        rig.scheduler.handle(Command::Mask { job: 0, mask: vec![mask] });
+    }
+    rig.run();
+    let mask_of = |step: &Step| step.spans[0].shaping.as_ref().map(|shaping| shaping.mask.as_ref().unwrap()[0]);
+    let masks: Vec<_> = rig.steps[..8].iter().map(mask_of).collect();
+    assert_eq!(masks, [Some(0), Some(1), Some(2), Some(3), None, None, Some(4), Some(5)]);
+    assert_eq!(rig.steps.len(), 12);
+    assert_eq!((results(&masked), results(&free)), (continuation(&[1], 6), continuation(&[2], 12)));
+}
+
+#[test]
 fn a_failed_or_refused_step_ends_only_its_own_requests() {
     let mut rig = Rig::new(3, 3);
     let [failed, refused, sound] = [1, 2, 3].map(|seed| rig.generate(&prompt(seed, 4), 1, &[]));
@@ -143,8 +202,8 @@ fn a_failed_or_refused_step_ends_only_its_own_requests() {
     rig.outputs.clear();
     rig.scheduler.finish(Err(Error::Device("failed".into())));
     rig.run();
-    assert_eq!(failed.recv().unwrap().unwrap_err().to_string(), "failed");
-    assert_eq!(refused.recv().unwrap().unwrap_err().to_string(), "refused");
+    assert_eq!(received(&failed).last().unwrap().unwrap_err().to_string(), "failed");
+    assert_eq!(received(&refused).last().unwrap().unwrap_err().to_string(), "refused");
     assert_eq!(results(&sound), continuation(&prompt(3, 4), 1));
     rig.assert_all_is_free();
 }

@@ -39,7 +39,8 @@ impl Portable {
         let (most_groups, most_rows) = if shape.table_bytes() > 8 << 10 { (4, 64) } else { (8, 128) };
         let groups = shape.tiles().next_power_of_two().clamp(2, most_groups);
         let [one_row, few_rows] = [1, 4].map(|rows| variant("matmul_portable_rows", rows, 1, groups));
-        let [short, tall] = [32, most_rows].map(|rows| variant("matmul_portable_tiled", rows, TILED_STRIPS, TILED_STRIPS));
+        let [short, tall] =
+            [32, most_rows].map(|rows| variant("matmul_portable_tiled", rows, TILED_STRIPS, TILED_STRIPS));
         Box::new(Matmul { one_row, few_rows, short, tall, strips: shape.parts.iter().map(|part| part.strips).sum() })
     }
 }

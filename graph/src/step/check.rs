@@ -2,7 +2,7 @@
 
 use std::collections::HashSet;
 
-use crate::{Error, Graph, Input, Limits, Op, PAGE_POSITIONS, Result, Rows, Span, StateSlots, Step};
+use crate::{EXACT_ROWS, Error, Graph, Input, Limits, Op, PAGE_POSITIONS, Result, Rows, Span, StateSlots, Step};
 
 /// The counts of a valid step.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -102,6 +102,8 @@ impl Signature {
         let StepSize { rows, outputs } = size;
         require!(rows <= limits.rows, "it has {rows} rows, but the limit is {}", limits.rows);
         require!(outputs <= limits.outputs, "it has {outputs} outputs, but the limit is {}", limits.outputs);
+        let is_stepwise = step.spans.iter().any(|span| span.stepwise);
+        require!(!is_stepwise || rows <= EXACT_ROWS, "it has {rows} rows, but the limit when stepwise is {EXACT_ROWS}");
         for shaping in step.spans.iter().filter_map(|span| span.shaping.as_ref()) {
             let (most, seen) = (limits.shaped_outputs(), shaping.seen.len());
             require!(outputs <= most, "it has {outputs} outputs, but the limit with shaping is {most}");

@@ -2,12 +2,12 @@
 
 use std::{
     collections::{HashMap, HashSet, VecDeque},
-    sync::mpsc::{self, Receiver},
+    task::{Poll, Waker},
 };
 
-use castiron_graph::{Choice, Footprint, Input, PAGE_POSITIONS, Readback, Sampling, Span};
+use castiron_graph::{Choice, Footprint, Input, PAGE_POSITIONS, Readback, Span};
 
-use crate::{scheduler::*, sizing};
+use crate::{events, scheduler::*, sizing};
 
 pub const PLAIN: Layers = Layers { paged: true, window: None, recurrent: false, long_after: None };
 pub const SLIDING: Layers = Layers { paged: false, window: Some(70), ..PLAIN };
@@ -15,9 +15,16 @@ pub const RECURRENT: Layers = Layers { recurrent: true, ..PLAIN };
 pub const EVERYTHING: Layers = Layers { paged: true, window: Some(65), recurrent: true, long_after: Some(100) };
 pub const MODELS: [Layers; 5] = [PLAIN, SLIDING, Layers { paged: true, ..SLIDING }, RECURRENT, EVERYTHING];
 
+/// Tokens from here up count round and round, but for a slip now and then, so that guesses are mostly right.
+pub const REPETITIVE: u32 = 1_000_000;
+
 /// Any change to the tokens or their order changes what comes next.
 pub fn next_token(tokens: &[u32]) -> u32 {
-    tokens.iter().fold(7, |hash, token| (hash * 31 + token + 1) % 100_003)
+    let hash = tokens.iter().fold(7, |hash, token| (hash * 31 + token + 1) % 100_003);
+    match tokens[tokens.len() - 1] {
+        last @ REPETITIVE.. => REPETITIVE + (last + 1 + u32::from(hash % 19 == 0)) % 8,
+        _ => hash,
+    }
 }
 
 pub fn prompt(seed: u32, len: usize) -> Vec<u32> {
@@ -31,22 +38,32 @@ pub fn continuation(prompt: &[u32], count: usize) -> Vec<u32> {
     tokens.split_off(prompt.len())
 }
 
-pub type Events = Receiver<Result<Event>>;
+pub type Events = events::Receiver;
 
-/// The tokens or logits of a job that has ended well.
-pub fn results(events: &Events) -> Vec<u32> {
-    let mut events: Vec<_> = events.try_iter().map(Result::unwrap).collect();
-    assert!(matches!(events.pop(), Some(Event::Done { .. })), "the job has not ended");
+pub fn received(events: &Events) -> impl Iterator<Item = crate::Result<Event>> {
+    let next = || if let Poll::Ready(event) = events.poll(Some(Waker::noop())) { Some(event) } else { None };
+    std::iter::from_fn(next).take_while(|event| !matches!(event, Err(crate::Error::Stopped)))
+}
+
+/// How many tokens a job reused, and its tokens or logits. It must have ended well.
+pub fn outcome(events: &Events) -> (usize, Vec<u32>) {
+    let mut events: VecDeque<_> = received(events).map(Result::unwrap).collect();
+    assert!(matches!(events.pop_back(), Some(Event::Done(_))), "the job has not ended");
+    let Some(Event::Started { reused }) = events.pop_front() else { panic!("the job has not started") };
     let tokens = events.into_iter().flat_map(|event| match event {
-        Event::Token(choice, _) => vec![choice.token],
+        Event::Token(token) => vec![token.choice.token],
         Event::Logits(values) => values.into_iter().map(|value| value as u32).collect(),
-        Event::Done { .. } => panic!("the job ended twice"),
+        other => panic!("{other:?} came in the middle"),
     });
-    tokens.collect()
+    (reused, tokens.collect())
+}
+
+pub fn results(events: &Events) -> Vec<u32> {
+    outcome(events).1
 }
 
 pub fn generation(count: usize, stop: &[u32]) -> Goal {
-    Goal::Generate { count, sampling: Sampling::default(), stop: stop.into() }
+    Goal::Generate(Generation { count, stop: stop.into(), speculates: true, ..Generation::default() })
 }
 
 /// What a row leaves in memory: the tokens through its own, and whether it was long.
@@ -74,13 +91,13 @@ impl Rig {
         let room = sizing::Room { trained_context: 512, layers, footprint, spare_bytes: 0, default_batch: 32 };
         let seated = room.seated(sequences + spare, 512, 32);
         let pages = if layers.paged { pages } else { 0 };
-        let scheduler = Scheduler::new(Limits { outputs: sequences, sequences, pages, ..seated }, layers);
+        let scheduler = Scheduler::new(Limits { outputs: sequences.max(16), sequences, pages, ..seated }, layers);
         let (cached, states, last_choices, outputs, steps) = Default::default();
         Self { scheduler, cached, states, last_choices, outputs, steps, ids: 0.. }
     }
 
     pub fn start(&mut self, tokens: &[u32], reuse: Reuse, goal: Goal) -> Events {
-        let (id, (sender, events)) = (self.ids.next().unwrap(), mpsc::channel());
+        let (id, (sender, events)) = (self.ids.next().unwrap(), events::channel());
         self.scheduler.handle(Command::Run(Order { id, tokens: tokens.to_vec(), reuse, goal, events: sender }));
         events
     }
@@ -130,11 +147,14 @@ impl Rig {
         }
         let rows: usize = step.spans.iter().map(|span| span.input.rows(1)).sum();
         assert!(rows <= limits.rows && results.len() <= limits.outputs && step.spans.len() <= limits.sequences);
+        assert!(rows <= EXACT_ROWS || step.spans.iter().all(|span| !span.stepwise));
+        assert!(step.spans.len() == 1 || step.spans.iter().all(|span| span.stepwise || span.input.rows(1) == 1));
         let mut output = StepOutput::default();
         match step.readback {
             Readback::Values => output.values.extend(results.iter().map(|&token| token as f32)),
             Readback::Choices => output.choices.extend(results.iter().map(|&token| Choice { token, logprob: -1.0 })),
         }
+        output.likeliest.resize(output.choices.len(), Vec::new());
         output
     }
 
