@@ -17,6 +17,8 @@ mod phi3;
 mod qwen;
 mod qwen35;
 mod rows;
+#[cfg(test)]
+mod tests;
 
 pub(crate) use builder::Builder;
 use castiron_graph::{Activation, Pairing};

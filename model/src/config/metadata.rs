@@ -99,7 +99,8 @@ impl RopeConfig {
         ];
         let (kind, mut gain) = (|name: &str| ("rope.scaling.type", Field::from(name)), self.gain);
         match self.scaling {
-            Scaling::None => entries.extend(self.long_divisors.is_some().then(|| kind("longrope"))),
+            Scaling::None => (),
+            Scaling::Long => entries.push(kind("longrope")),
             Scaling::Linear(factor) => entries.extend([kind("linear"), ("rope.scaling.factor", float(factor))]),
             Scaling::Yarn { factor, fast_turns, slow_turns, truncate } => {
                 gain /= yarn_gain(factor, 1.0);

@@ -32,6 +32,8 @@ pub(crate) struct RopeConfig {
 pub(crate) enum Scaling {
     #[default]
     None,
+    /// LongRoPE, which is all in the divisors and the gain.
+    Long,
     /// Slows every pair by this factor.
     Linear(f64),
     /// Slows the pairs that made at most `slow_turns` in the original context by the whole factor, and those that made
@@ -73,7 +75,7 @@ impl RopeConfig {
 
     fn slowing(&self, pair: usize) -> f64 {
         match self.scaling {
-            Scaling::None => 1.0,
+            Scaling::None | Scaling::Long => 1.0,
             Scaling::Linear(factor) => factor.recip(),
             Scaling::Yarn { factor, fast_turns, slow_turns, truncate } => {
                 let rotated = self.rotated as f64;
@@ -124,6 +126,7 @@ impl RopeConfig {
             "longrope" | "su" | "yarn" if kind != "yarn" || rope.has("long_factor") => {
                 let usual_gain = (1.0 + factor()?.max(1.0).log(this.original_context.max(2) as f64)).sqrt();
                 Ok(Self {
+                    scaling: Scaling::Long,
                     divisors: Some(this.listed_divisors(rope, "short_factor")?),
                     long_divisors: Some(this.listed_divisors(rope, "long_factor")?),
                     gain: rope.positive("attention_factor", Some(usual_gain))?,
@@ -157,7 +160,8 @@ impl RopeConfig {
         };
         match scaling.optional::<String>("type")?.as_deref() {
             None | Some("linear") if factor != 1.0 => this.scaling = Scaling::Linear(factor),
-            None | Some("linear" | "none" | "longrope") => (),
+            None | Some("linear" | "none") => (),
+            Some("longrope") => this.scaling = Scaling::Long,
             Some("yarn") => {
                 scaling.allow_only("yarn_ext_factor", &[-1.0, 1.0])?;
                 this.scaling = Scaling::yarn(&scaling, "yarn_", factor)?;

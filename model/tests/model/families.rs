@@ -15,7 +15,7 @@ use serde_json::{Value, json};
 use tempfile::TempDir;
 
 use crate::support::{
-    Case, assert_continues, assert_rejected, copy_folder, edited_folder, fixture, graph_of, read_json,
+    Case, Gguf, assert_continues, assert_rejected, copy_folder, edited_folder, fixture, graph_of, read_json,
 };
 
 const TOLERANCE: f32 = 1e-3;
@@ -111,6 +111,15 @@ fn the_spellings_of_published_models_give_the_same_result() {
     ] {
         assert_is(family, with_settings(family, &settings));
     }
+}
+
+#[test]
+fn gguf_files_that_are_older_than_a_key_give_the_same_result() {
+    let file = |family: &str| Gguf(fs::read(fixture(&format!("families/{family}/model.gguf"))).unwrap());
+    let without = |family, key| Some(file(family)).filter(|file| file.after(key).is_some()).unwrap().hide(key);
+    assert_is("gpt-oss", without("gpt-oss", "gpt-oss.rope.scaling.yarn_truncate").save());
+    let periodic = without("qwen3.5", "qwen35.attention.recurrent_layers").set("qwen35.full_attention_interval", 2);
+    assert_is("qwen3.5", periodic.save());
 }
 
 #[test]
