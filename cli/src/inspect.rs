@@ -13,7 +13,6 @@ use crate::{
 };
 
 #[derive(clap::Args)]
-#[command(mut_arg("quantize", |arg| arg.hide(true)))]
 pub struct Args {
     #[arg(help = MODEL_HELP)]
     model: PathBuf,

@@ -39,8 +39,8 @@ impl DeviceArgs {
 #[derive(clap::Args)]
 #[command(next_help_heading = "Model")]
 pub struct TypeArgs {
-    /// Quantize float weights as they load: Q8_0 or Q4_0
-    #[arg(long, value_name = "TYPE")]
+    /// Quantize float weights as they load: Q8_0, Q6_K, Q5_K_M, Q4_K_M, Q4_0 or IQ4_XS
+    #[arg(long, value_name = "TYPE", value_parser = castiron::mix_named)]
     pub quantize: Option<WeightType>,
     /// How keys and values are stored: f16, bf16 or q8_0
     #[arg(long, value_name = "TYPE", default_value = "f16")]

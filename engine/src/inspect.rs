@@ -5,7 +5,7 @@ use std::{path::Path, sync::Arc};
 use castiron_graph::{Attention, DeltaShape};
 
 use crate::{
-    Device, Error, MemoryNeeded, ModelInfo, Options, Progress, Result, SamplingDefaults,
+    Device, MemoryNeeded, ModelInfo, Options, Progress, Result, SamplingDefaults,
     sizing::{self, Room},
     source,
 };
@@ -31,17 +31,14 @@ pub struct Inspection {
 }
 
 /// Describes a model named as for [`Model::load`](crate::Model::load), as it would run with these options. No matrix
-/// is read, so [`Options::quantize`] is an error.
+/// is read.
 pub fn inspect(
     model: impl AsRef<Path>,
     options: &Options,
     report: impl Fn(Progress) + Send + Sync + 'static,
 ) -> Result<Inspection> {
-    if options.quantize.is_some() {
-        return Err(Error::Option("inspect reads no weights, so it cannot quantize them".into()));
-    }
     let file = source::open(model.as_ref(), Arc::new(report))?;
-    let (graph, info, device) = (file.outline()?, file.info().clone(), Device::open(options)?);
+    let (graph, info, device) = (source::graph_of(&file, options)?, file.info().clone(), Device::open(options)?);
     let context = sizing::limits(options, &Room::on(&device, &graph, info.trained_context, options)?)?.context;
     Ok(Inspection {
         info,

@@ -44,7 +44,7 @@ mod worker;
 pub use castiron_graph::{self as graph, CacheType, Choice, WeightType};
 pub use castiron_model::{
     ChatOptions, ChatTemplate, Content, Message, ModelInfo, SamplingDefaults, Tokenizer, Tool, ToolCall, TypeShare,
-    Vocabulary,
+    Vocabulary, mix_named,
 };
 pub use constraint::{Constraint, ConstraintError};
 pub use conversation::Conversation;

@@ -1,8 +1,8 @@
-//! Moves weights to the device. Threads copy from the file into pinned memory while the device repacks what came before.
+//! Moves weights to the device. Threads copy or convert them into pinned memory while the device repacks what came before.
 
-use std::mem::MaybeUninit;
+use std::{mem::MaybeUninit, ops::Range};
 
-use castiron_graph::{Progress, Result};
+use castiron_graph::{Progress, Result, Weight};
 use rayon::prelude::*;
 
 use crate::{
@@ -28,7 +28,8 @@ struct Stage {
 
 /// Some rows of a matrix, which one launch repacks.
 struct Piece<'a> {
-    bytes: &'a [u8],
+    weight: &'a Weight,
+    rows: Range<usize>,
     kernel: Fixed,
     blocks: [usize; 2],
     /// With no source yet.
@@ -37,7 +38,7 @@ struct Piece<'a> {
 
 impl Piece<'_> {
     fn room(&self) -> usize {
-        self.bytes.len().next_multiple_of(ALIGNMENT)
+        (self.rows.len() * self.weight.row_bytes()).next_multiple_of(ALIGNMENT)
     }
 }
 
@@ -61,7 +62,7 @@ fn pieces<'a>(shipment: &'a Shipment, workspace: &Workspace) -> impl Iterator<It
                 scale: weight.scale(),
             };
             let blocks = if gated { [rows.next_multiple_of(SPAN_COLUMNS) / 8, 1] } else { [rows.div_ceil(16), 2] };
-            Piece { bytes: weight.rows(first..first + rows), kernel: *kernel, blocks, args }
+            Piece { weight, rows: first..first + rows, kernel: *kernel, blocks, args }
         })
     })
 }
@@ -88,15 +89,20 @@ fn batches<'a>(cargo: &'a Cargo, workspace: &Workspace) -> Vec<Batch<'a>> {
 }
 
 impl Batch<'_> {
-    fn copy_to(&self, mut pinned: &mut [MaybeUninit<u8>]) {
+    /// Deferred weights are made here, a few rows on each thread.
+    fn copy_to(&self, mut pinned: &mut [MaybeUninit<u8>]) -> Result<()> {
         let mut copies = Vec::new();
         for (_, piece) in &self.pieces {
             let to;
             (to, pinned) = pinned.split_at_mut(piece.room());
-            copies
-                .extend(to[..piece.bytes.len()].chunks_mut(BYTES_PER_THREAD).zip(piece.bytes.chunks(BYTES_PER_THREAD)));
+            let Piece { weight, rows, .. } = piece;
+            let most = BYTES_PER_THREAD.div_ceil(weight.row_bytes());
+            let parts = rows.clone().step_by(most).map(|first| (*weight, first..rows.end.min(first + most)));
+            copies.extend(to.chunks_mut(most * weight.row_bytes()).zip(parts));
         }
-        copies.into_par_iter().for_each(|(to, from)| _ = to.write_copy_of_slice(from));
+        copies.into_par_iter().try_for_each(|(to, (weight, rows))| {
+            weight.rows(rows).map(|from| _ = to[..from.len()].write_copy_of_slice(&from))
+        })
     }
 }
 
@@ -127,7 +133,7 @@ pub(crate) fn upload(
     for (batch, stage) in batches.iter().zip(stages.iter().cycle()) {
         driver.wait(&stage.free)?;
         // SAFETY: the stage has room for any batch, and the device has finished with its last.
-        batch.copy_to(unsafe { std::slice::from_raw_parts_mut(stage.host.at(0).on_host(), batch.bytes) });
+        batch.copy_to(unsafe { std::slice::from_raw_parts_mut(stage.host.at(0).on_host(), batch.bytes) })?;
         // SAFETY: a stage outlives its stream's work.
         unsafe { driver.copy(&stage.stream, stage.device.at(0), stage.host.at(0), batch.bytes) }?;
         for (offset, piece) in &batch.pieces {

@@ -18,6 +18,9 @@ pub enum Error {
     /// Something that this backend cannot run.
     #[error("{0}")]
     Unsupported(String),
+    /// Weights that cannot be converted or quantized.
+    #[error("{0}")]
+    Weights(String),
     /// The plan does not fit in the device's memory.
     #[error("needs {needed} bytes of device memory, but {free} are free; use a shorter context or a smaller model")]
     OutOfMemory {

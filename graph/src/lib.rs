@@ -5,6 +5,7 @@
 //! each of them against the [`reference`](mod@reference) evaluator.
 
 mod backend;
+mod bytes;
 mod choice;
 pub mod conformance;
 mod error;
@@ -20,6 +21,7 @@ mod weight;
 pub use backend::{
     Backend, CacheType, Ceilings, EXACT_ROWS, Footprint, Limits, Memory, PAGE_POSITIONS, Plan, Progress,
 };
+pub use bytes::Bytes;
 pub use castiron_quant::WeightType;
 pub use error::{Error, Result};
 pub use graph::{Graph, Node, Rows, Value};
@@ -31,4 +33,4 @@ pub use step::{
     Choice, Input, MOST_BIASES, MOST_LIKELIEST, Readback, Row, Sampling, Shaping, Signature, Span, StateSlots, Step,
     StepOutput, StepSize,
 };
-pub use weight::{Bytes, Vector, Weight};
+pub use weight::{Vector, Weight};

@@ -1,77 +1,11 @@
 //! Immutable weights, shared among graphs and plans.
 
-use std::{fmt, fs::File, io, ops::Deref, ops::Range, sync::Arc};
+use std::{borrow::Cow, ops::Range, sync::Arc};
 
-use memmap2::Mmap;
-
-use crate::{Error, Result, WeightType};
+use crate::{Bytes, Error, Result, WeightType};
 
 /// A small f32 weight: a norm's gains or a bias.
 pub type Vector = Arc<[f32]>;
-
-/// A view into shared bytes, such as a mapped file.
-#[derive(Clone)]
-pub struct Bytes {
-    owner: Owner,
-    range: Range<usize>,
-}
-
-#[derive(Clone)]
-enum Owner {
-    Memory(Arc<dyn AsRef<[u8]> + Send + Sync>),
-    File(Arc<Mmap>),
-}
-
-impl Bytes {
-    /// All of `owner`.
-    pub fn new(owner: impl AsRef<[u8]> + Send + Sync + 'static) -> Self {
-        let range = 0..owner.as_ref().len();
-        Self { owner: Owner::Memory(Arc::new(owner)), range }
-    }
-
-    /// All of a file, mapped, so that its weights can be [released](Weight::release) once they are copied.
-    ///
-    /// # Safety
-    /// The file must not change while any view of it lives.
-    pub unsafe fn map(file: &File) -> io::Result<Self> {
-        // SAFETY: the caller's promise is the one that `Mmap` needs.
-        let mapping = unsafe { Mmap::map(file) }?;
-        Ok(Self { range: 0..mapping.len(), owner: Owner::File(Arc::new(mapping)) })
-    }
-
-    fn release(&self) {
-        #[cfg(unix)]
-        if let Owner::File(mapping) = &self.owner {
-            let (advice, start, len) = (memmap2::UncheckedAdvice::DontNeed, self.range.start, self.range.len());
-            // SAFETY: the mapping is read-only and its file does not change, so the pages come back as they were.
-            // A failure only leaves them resident.
-            _ = unsafe { mapping.unchecked_advise_range(advice, start, len) };
-        }
-    }
-
-    /// A part of this view, or `None` if `range` reaches past its end.
-    pub fn slice(&self, range: Range<usize>) -> Option<Self> {
-        self.get(range.clone())?;
-        Some(Self { owner: self.owner.clone(), range: self.range.start + range.start..self.range.start + range.end })
-    }
-}
-
-impl Deref for Bytes {
-    type Target = [u8];
-
-    fn deref(&self) -> &[u8] {
-        match &self.owner {
-            Owner::Memory(bytes) => &(**bytes).as_ref()[self.range.clone()],
-            Owner::File(mapping) => &mapping[self.range.clone()],
-        }
-    }
-}
-
-impl fmt::Debug for Bytes {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{} bytes", self.range.len())
-    }
-}
 
 /// A matrix of `outputs` rows, each holding `inputs` weights in a block format.
 ///
@@ -137,7 +71,7 @@ impl Weight {
     }
 
     /// All rows.
-    pub fn bytes(&self) -> &[u8] {
+    pub fn bytes(&self) -> &Bytes {
         &self.bytes
     }
 
@@ -151,14 +85,19 @@ impl Weight {
         self.bytes.len() / self.outputs
     }
 
-    /// The blocks of some rows.
-    pub fn rows(&self, rows: Range<usize>) -> &[u8] {
-        &self.bytes[rows.start * self.row_bytes()..rows.end * self.row_bytes()]
+    /// The blocks of some rows. [Deferred](Bytes::deferred) ones are made now, on this thread.
+    pub fn rows(&self, rows: Range<usize>) -> Result<Cow<'_, [u8]>> {
+        self.bytes.read(rows.start * self.row_bytes()..rows.end * self.row_bytes())
     }
 
     /// Decodes one row into `out`, which is as long. The [`scale`](Self::scale) is left to the caller.
+    ///
+    /// A deferred row that cannot be made is NaN.
     pub fn decode_row(&self, row: usize, out: &mut [f32]) {
-        self.weight_type.decode(self.rows(row..row + 1), out);
+        match self.rows(row..row + 1) {
+            Ok(blocks) => self.weight_type.decode(&blocks, out),
+            Err(_) => out.fill(f32::NAN),
+        }
     }
 }
 
@@ -175,8 +114,8 @@ mod tests {
         // SAFETY: the file has no name, and is not written again.
         let bytes = unsafe { Bytes::map(&file) }.unwrap().slice(34..contents.len()).unwrap();
         let weight = Weight::new("mapped", WeightType::Q8_0, 499, 64, bytes).unwrap();
-        assert_eq!(weight.bytes(), &contents[34..]);
+        assert_eq!(weight.bytes()[..], contents[34..]);
         weight.release();
-        assert_eq!(weight.bytes(), &contents[34..]);
+        assert_eq!(weight.bytes()[..], contents[34..]);
     }
 }

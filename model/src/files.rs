@@ -2,8 +2,7 @@
 
 use std::{fmt::Display, fs, path::Path};
 
-use castiron_graph::{Bytes, Weight, WeightType};
-use memmap2::MmapMut;
+use castiron_graph::Bytes;
 use serde::de::DeserializeOwned;
 
 use crate::{Error, Result};
@@ -25,22 +24,6 @@ pub(crate) fn map(path: &Path) -> Result<Bytes> {
     // SAFETY: the mapping is only read, and `ModelFile::open` requires that the file does not change meanwhile.
     let mapping = fs::File::open(path).and_then(|file| unsafe { Bytes::map(&file) });
     mapping.map_err(|cause| Error::Io { path: path.into(), cause })
-}
-
-/// Stops the pages of a mapped file counting as this process's memory, until they are read again.
-pub(crate) fn release(bytes: &Bytes) {
-    _ = Weight::new("", WeightType::F8_E4M3, 1, bytes.len(), bytes.clone()).map(|weight| weight.release());
-}
-
-/// New memory for weights, as `write` leaves it.
-pub(crate) fn fill(size: usize, write: impl FnOnce(&mut [u8]) -> Result<()>) -> Result<Bytes> {
-    let failure = |cause| Error::Options(format!("cannot allocate {size} bytes for a matrix: {cause}"));
-    let mut memory = MmapMut::map_anon(size).map_err(failure)?;
-    // Small pages would take longer to fault in than to fill. A refusal only costs that time.
-    #[cfg(target_os = "linux")]
-    let _ = memory.advise(memmap2::Advice::HugePage);
-    write(&mut memory)?;
-    Ok(Bytes::new(memory))
 }
 
 pub(crate) fn read_text(path: &Path) -> Result<String> {

@@ -65,8 +65,8 @@ pub struct TypeShare {
 /// How weights become a graph.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct LoadOptions {
-    /// Encodes F32, F16 and BF16 matrices in this type, Q8_0 or Q4_0. The output head always takes Q8_0. A matrix
-    /// that is quantized already, or whose rows do not fill whole blocks, stays as it is.
+    /// Encodes F32, F16 and BF16 matrices in the mix of types that is named after this one: Q8_0, Q6_K, Q5_K (for
+    /// Q5_K_M), Q4_K (for Q4_K_M), Q4_0 or IQ4_XS. A matrix that is quantized already stays as it is.
     pub quantize: Option<WeightType>,
 }
 
@@ -101,17 +101,10 @@ impl ModelFile {
 
     /// The graph from token ids to the logits of the output rows. It keeps the mapping alive.
     ///
-    /// Quantizing runs on the current rayon pool. Without it, no matrix is read.
+    /// No matrix is read. Those that must be converted or quantized are made as a backend reads them.
     pub fn graph(&self, options: &LoadOptions) -> Result<Graph> {
-        let recipe = Recipe::new(options.quantize)?;
+        let recipe = Recipe::new(options.quantize, &self.config)?;
         Builder::new(self.architecture, &self.config, self.catalog()?, recipe)?.build()
-    }
-
-    /// The graph with zeros in its matrices, for its shapes and sizes. No matrix is read or converted.
-    pub fn outline(&self) -> Result<Graph> {
-        let tensors = crate::outline::hollow(&self.tensors);
-        let catalog = Catalog::new(&self.source, self.architecture, &self.config, &tensors)?;
-        Builder::new(self.architecture, &self.config, catalog, Recipe::new(None)?)?.build()
     }
 
     /// The model as a GGUF file holds it, without its tokenizer. Fails unless its graph builds.
@@ -149,7 +142,7 @@ fn type_shares(tensors: &Tensors) -> Vec<TypeShare> {
             shares.entry(weight_type.name()).or_insert(TypeShare { weight_type, tensors: 0, parameters: 0, bytes: 0 });
         share.tensors += 1;
         share.parameters += tensor.shape.iter().product::<usize>() as u64;
-        share.bytes += tensor.size() as u64;
+        share.bytes += tensor.bytes.len() as u64;
     }
     let mut shares: Vec<_> = shares.into_values().collect();
     shares.sort_by_key(|share| Reverse(share.bytes));

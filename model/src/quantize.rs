@@ -1,44 +1,117 @@
-//! Quantizing float matrices as they load.
+//! Which type each float matrix is given, at load and in a new file alike.
+//!
+//! The mixes are those that GGUF files of the same names have, so that a name keeps its size.
 
-use castiron_graph::{Bytes, Weight, WeightType};
-use rayon::prelude::*;
+use castiron_graph::{Bytes, WeightType, WeightType::*};
 
-use crate::{Error, Result};
+use crate::{
+    Error, Result,
+    config::{Config, LayerKind},
+    tensor::Tensor,
+};
 
-/// The types that float matrices are given. `None` leaves them as they are.
+/// Each mix's usual type, its name, and its `general.file_type`.
+const MIXES: [(WeightType, &str, u32); 6] = [
+    (Q8_0, "Q8_0", 7),
+    (Q6_K, "Q6_K", 18),
+    (Q5_K, "Q5_K_M", 17),
+    (Q4_K, "Q4_K_M", 15),
+    (Q4_0, "Q4_0", 2),
+    (IQ4_XS, "IQ4_XS", 30),
+];
+
+/// Small matrices whose errors would choose other experts, or build up in a recurrent state.
+const DELICATE: [&str; 6] =
+    ["ffn_gate_inp", "ffn_gate_inp_shexp", "ssm_conv1d", "ssm_alpha", "ssm_beta", "per_layer_model_proj"];
+
+/// The usual type of the mix that has this name, in either case: the value for [`LoadOptions`](crate::LoadOptions).
+pub fn mix_named(name: &str) -> Result<WeightType> {
+    let found =
+        MIXES.iter().find(|(usual, mix, _)| [mix, usual.name()].iter().any(|each| each.eq_ignore_ascii_case(name)));
+    found.map(|mix| mix.0).ok_or_else(|| no_such_mix(name))
+}
+
+fn no_such_mix(name: &str) -> Error {
+    Error::Options(format!("cannot quantize to {name}; use one of {}", MIXES.map(|mix| mix.1).join(", ")))
+}
+
 #[derive(Clone, Copy)]
 pub(crate) struct Recipe {
-    pub usual: Option<WeightType>,
-    /// The head's errors reach the logits undiluted, so it keeps eight bits.
-    pub head: Option<WeightType>,
+    /// `None` leaves every matrix as it is.
+    usual: Option<WeightType>,
+    layers: usize,
+    /// Whether four or more heads share their values, whose matrices are then small and count for much.
+    shares_values: bool,
 }
 
 impl Recipe {
-    pub fn new(target: Option<WeightType>) -> Result<Self> {
-        match target {
-            None | Some(WeightType::Q8_0 | WeightType::Q4_0) => {
-                Ok(Self { usual: target, head: target.map(|_| WeightType::Q8_0) })
-            }
-            Some(other) => Err(Error::Options(format!("cannot quantize to {other}; use Q8_0 or Q4_0"))),
+    pub fn new(usual: Option<WeightType>, config: &Config) -> Result<Self> {
+        usual.map(|usual| mix_named(usual.name())).transpose()?;
+        let attention = config.layers.iter().find(|layer| layer.kind != LayerKind::DeltaNet);
+        let shares_values = attention.is_some_and(|layer| layer.heads >= 4 * layer.kv_heads);
+        Ok(Self { usual, layers: config.layers.len(), shares_values })
+    }
+
+    /// The matrix in its type, which is encoded as it is read. Nothing is quantized twice.
+    ///
+    /// `role` is its GGUF name without `.weight`, and `output` for a tied embedding. `name` is for errors.
+    pub fn apply(&self, role: &str, name: &str, tensor: Tensor) -> Tensor {
+        let inputs = tensor.shape.last().copied().unwrap_or(1);
+        match self.choose(role, inputs) {
+            Some(target) if matches!(tensor.weight_type, F32 | F16 | BF16) => encoded(name, tensor, target),
+            _ => tensor,
         }
+    }
+
+    fn choose(&self, role: &str, inputs: usize) -> Option<WeightType> {
+        let (layer, part) = role.strip_prefix("blk.").and_then(|rest| rest.split_once('.')).unwrap_or(("", role));
+        let (usual, layer) = (self.usual.filter(|_| !DELICATE.contains(&part))?, layer.parse().unwrap_or(0));
+        let (is_value, is_down) = (matches!(part, "attn_v" | "attn_qkv"), part.starts_with("ffn_down"));
+        let eighth = self.layers / 8;
+        let is_favoured = layer < eighth || layer >= self.layers * 7 / 8 || (layer - eighth) % 3 == 2;
+        let wanted = match usual {
+            Q8_0 => Q8_0,
+            // The head's errors reach the logits undiluted.
+            _ if part == "output" => Q6_K,
+            Q4_K | Q5_K if (is_value || is_down) && is_favoured => Q6_K,
+            IQ4_XS if is_value && self.shares_values || is_down && layer < eighth => Q5_K,
+            _ => usual,
+        };
+        let in_blocks_of_32 = match wanted {
+            Q6_K => Q8_0,
+            Q5_K => Q5_1,
+            Q4_K => Q5_0,
+            IQ4_XS => IQ4_NL,
+            _ => wanted,
+        };
+        [wanted, in_blocks_of_32].into_iter().find(|each| inputs.is_multiple_of(each.block_len()))
     }
 }
 
-/// Encodes a float matrix in `target`, if its rows fill whole blocks. Nothing is quantized twice.
-pub(crate) fn quantize(weight: Weight, target: WeightType) -> Result<Weight> {
-    let (name, stored, outputs, inputs) = (weight.name(), weight.weight_type(), weight.outputs(), weight.inputs());
-    let (WeightType::F32 | WeightType::F16 | WeightType::BF16, Some(row_bytes)) = (stored, target.row_bytes(inputs))
-    else {
-        return Ok(weight);
-    };
-    let mut blocks = vec![0; outputs * row_bytes];
-    blocks.par_chunks_mut(row_bytes).enumerate().try_for_each_init(
-        || vec![0.0; inputs],
-        |values, (row, encoded)| {
-            stored.decode(weight.rows(row..row + 1), values);
-            let failure = |error| Error::Options(format!("cannot quantize {name}, row {row}: {error}"));
-            target.encode(values, encoded).map_err(failure)
-        },
-    )?;
-    Ok(Weight::new(name, target, outputs, inputs, Bytes::new(blocks))?)
+/// A float tensor in another type, whose blocks its rows must fill.
+pub(crate) fn encoded(name: &str, tensor: Tensor, target: WeightType) -> Tensor {
+    /// As many as stay in the first-level cache, and a multiple of what encoders take at once.
+    const WEIGHTS: usize = 4096;
+    let (name, stored, source) = (name.to_owned(), tensor.weight_type, tensor.bytes.clone());
+    let (block, width) = (target.block_len() * stored.block_bytes(), tensor.shape.last().copied().unwrap_or(1));
+    let size = source.len() / block * target.block_bytes();
+    let bytes = Bytes::deferred(size, target.block_bytes(), vec![source.clone()], move |first, out| {
+        let floats = source.read(first * block..(first + out.len() / target.block_bytes()) * block)?;
+        let parts = out.chunks_mut(WEIGHTS / target.block_len() * target.block_bytes());
+        let mut values = [0.0; WEIGHTS];
+        for (part, (floats, out)) in floats.chunks(WEIGHTS * stored.block_bytes()).zip(parts).enumerate() {
+            let values = &mut values[..floats.len() / stored.block_bytes()];
+            stored.decode(floats, values);
+            target.encode(values, out).map_err(|mut error| {
+                let mut row = 0;
+                if let castiron_quant::Error::Range { index, .. } = &mut error {
+                    let place = first * target.block_len() + part * WEIGHTS + *index;
+                    (row, *index) = (place / width, place % width);
+                }
+                castiron_graph::Error::Weights(format!("cannot quantize {name}, row {row}: {error}"))
+            })?;
+        }
+        Ok(())
+    });
+    Tensor { weight_type: target, bytes, ..tensor }
 }

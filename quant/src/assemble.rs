@@ -6,6 +6,8 @@ use half::f16;
 
 use crate::{Error, Result, WeightType, formats::write_fields};
 
+const F16_MAX: f32 = f16::MAX.to_f32_const();
+
 /// What turns a group's codes into weights.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Scaling {
@@ -23,7 +25,7 @@ pub enum Scaling {
 impl fmt::Display for Scaling {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
-            Self::Linear { zero, .. } => write!(f, "a zero point of {zero}"),
+            Self::Linear { scale, zero } => write!(f, "the scale {scale} with a zero point of {zero}"),
             Self::Byte(bits) => write!(f, "the scale {bits:#04x}"),
         }
     }
@@ -48,10 +50,10 @@ impl WeightType {
         for (index, (codes, &scaling)) in groups.enumerate() {
             let (block, place) = (&mut out[index / per_block * self.block_bytes()..], index % per_block);
             match (self, scaling) {
-                (Q4_0, Scaling::Linear { scale, zero: 8 }) => {
+                (Q4_0, Scaling::Linear { scale, zero: 8 }) if scale.abs() <= F16_MAX => {
                     write_fields::<4, 16>(codes, after(block, f16::from_f32(scale).to_le_bytes()));
                 }
-                (Q8_0, Scaling::Linear { scale, zero: 128 }) => {
+                (Q8_0, Scaling::Linear { scale, zero: 128 }) if scale.abs() <= F16_MAX => {
                     let signed = after(block, f16::from_f32(scale).to_le_bytes());
                     signed.iter_mut().zip(codes).for_each(|(signed, code)| *signed = code ^ 0x80);
                 }

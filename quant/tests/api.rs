@@ -71,8 +71,8 @@ fn encoding_names_the_weight_that_does_not_fit() {
 
 #[test]
 fn encoding_refuses_other_types_and_sizes() {
-    let message = encode(Q4_K, &[0.0; 256]).unwrap_err().to_string();
-    assert_eq!(message, "Q4_K can be read but not written; use one of F32, F16, BF16, Q4_0, Q8_0");
+    let message = encode(Q2_K, &[0.0; 256]).unwrap_err().to_string();
+    assert!(message.starts_with("Q2_K can be read but not written; use one of F32, F16, BF16, Q4_0,"), "{message}");
     for (weights, bytes) in [(33, 34), (32, 35), (64, 34)] {
         let result = Q8_0.encode(&vec![0.0; weights], &mut vec![0; bytes]);
         assert_eq!(result, Err(Error::Size { weight_type: Q8_0, weights, bytes }));

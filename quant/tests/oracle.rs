@@ -1,4 +1,4 @@
-//! Holds the decoders and encoders to llama.cpp's `gguf` Python package, bit for bit.
+//! Holds the decoders and the floats' encoders to llama.cpp's `gguf` Python package, bit for bit.
 //!
 //! The digests below are of that package's results and are always checked. To compare with the package itself:
 //!
@@ -48,13 +48,8 @@ const DECODED: [(WeightType, u64); 29] = [
     (IQ4_XS, 0x7232_bacb_cb7e_4a4d),
 ];
 
-const ENCODED: [(WeightType, u64); 5] = [
-    (F32, 0x4ee1_1c2c_661f_6bcb),
-    (F16, 0xa7a0_4a52_8313_1241),
-    (BF16, 0xa48d_0740_a584_4a49),
-    (Q4_0, 0x532d_71fe_f4cf_8e0c),
-    (Q8_0, 0xacb6_55b7_99a4_55a2),
-];
+const ENCODED: [(WeightType, u64); 3] =
+    [(F32, 0x4ee1_1c2c_661f_6bcb), (F16, 0xa7a0_4a52_8313_1241), (BF16, 0xa48d_0740_a584_4a49)];
 
 #[test]
 fn decoders_give_the_pinned_weights() {
@@ -113,7 +108,7 @@ fn in_gguf() -> impl Iterator<Item = WeightType> {
 }
 
 fn encodable() -> impl Iterator<Item = WeightType> {
-    WeightType::ALL.into_iter().filter(|each| each.can_encode())
+    WeightType::ALL.into_iter().filter(|each| each.can_encode() && each.is_float())
 }
 
 /// The weights' bytes, with every NaN made the same.

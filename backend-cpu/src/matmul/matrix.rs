@@ -4,9 +4,13 @@
 //! a strip is then read from start to end. Only a matrix's last strip is padded. A plan's matrices share one buffer, so
 //! that small ones are on huge pages too.
 
-use std::{cmp::Reverse, collections::HashMap, sync::Arc};
+use std::{
+    cmp::Reverse,
+    collections::HashMap,
+    sync::{Arc, OnceLock},
+};
 
-use castiron_graph::{Progress, Result, Weight, WeightType};
+use castiron_graph::{Bytes, Progress, Result, Weight, WeightType};
 
 use super::{STRIP, Sums, activations::Band, formats, tiled::Decoder};
 use crate::{
@@ -94,11 +98,19 @@ impl Matrices {
         for (weight, stored_type, start, bytes) in places {
             let (layout, packed) = (formats::layout::<S>(stored_type), &mut buffer[start..][..bytes]);
             if stored_type == weight.weight_type() {
-                layout.pack(cores, weight.bytes(), weight.row_bytes(), packed);
+                layout.pack(cores, weight.bytes(), weight.row_bytes(), packed)?;
             } else {
-                let mut decoded = Buffer::new(size([weight.outputs(), weight.inputs(), size_of::<f32>()]))?;
-                weight.weight_type().decode(weight.bytes(), decoded.floats());
-                layout.pack(cores, &decoded, row_bytes(stored_type, weight.inputs()), packed);
+                let (quantized, float_bytes) = (Arc::clone(weight), row_bytes(stored_type, weight.inputs()));
+                let decoded =
+                    Bytes::deferred(weight.outputs() * float_bytes, float_bytes, Vec::new(), move |first, out| {
+                        let mut values = vec![0.0; out.len() / size_of::<f32>()];
+                        quantized
+                            .weight_type()
+                            .decode(&quantized.rows(first..first + out.len() / float_bytes)?, &mut values);
+                        out.copy_from_slice(bytemuck::cast_slice(&values));
+                        Ok(())
+                    });
+                layout.pack(cores, &decoded, float_bytes, packed)?;
             }
             weight.release();
             loaded += weight.bytes().len() as u64;
@@ -176,13 +188,17 @@ impl<S: Simd> Layout<S> {
         }
     }
 
-    fn pack(&self, cores: Cores<S>, rows: &[u8], row_bytes: usize, packed: &mut [u8]) {
+    fn pack(&self, cores: Cores<S>, rows: &Bytes, row_bytes: usize, packed: &mut [u8]) -> Result<()> {
         let (tile_bytes, packed) = (self.lanes * row_bytes, Disjoint::new(packed));
-        let set_bytes = self.tiles * tile_bytes;
+        let (set_bytes, failure) = (self.tiles * tile_bytes, OnceLock::new());
         cores.team.run(rows.len().div_ceil(set_bytes), &|index, _| {
             // SAFETY: each set is one task.
             let set = unsafe { packed.part(index * set_bytes, set_bytes) };
-            for (tile, rows) in rows[index * set_bytes..].chunks(tile_bytes).take(self.tiles).enumerate() {
+            let rows = match rows.read(index * set_bytes..rows.len().min((index + 1) * set_bytes)) {
+                Ok(rows) => rows,
+                Err(error) => return drop(failure.set(error)),
+            };
+            for (tile, rows) in rows.chunks(tile_bytes).enumerate() {
                 let rows: Vec<_> = rows.chunks_exact(row_bytes).collect();
                 self.each_unit(row_bytes, tile, |at, packed_at, size| match size {
                     1 => interleave::<1>(&rows, at, &mut set[packed_at..]),
@@ -191,6 +207,7 @@ impl<S: Simd> Layout<S> {
                 });
             }
         });
+        failure.into_inner().map_or(Ok(()), Err)
     }
 }
 

@@ -47,7 +47,7 @@ fn an_unknown_type() {
     };
     refuse_damaged(retype, &["222"]);
     refuse(&mut castiron("run llama/hf the --quantize Q9_9"), &["Q9_9"]);
-    refuse(&mut castiron("run llama/hf the --quantize Q6_K"), &["Q6_K"]);
+    refuse(&mut castiron("run llama/hf the --quantize Q2_K"), &["Q2_K"]);
     refuse(&mut castiron("run llama/hf the --cache-type q4_0"), &["q4_0"]);
 }
 

@@ -3,7 +3,6 @@
 use std::sync::Arc;
 
 use castiron_graph::{Graph, Op, Pairing, Rope, Value, Vector, Weight};
-use rayon::prelude::*;
 
 use super::{
     Architecture, Catalog,
@@ -13,8 +12,8 @@ use super::{
 use crate::{
     Error, Result,
     config::{Config, LayerKind, RopeConfig},
-    quantize::{Recipe, quantize},
-    tensor::Blocks,
+    quantize::Recipe,
+    tensor::Tensor,
 };
 
 /// Finds tensors by their GGUF names. Within [`Builder::layers`], those are names within the current layer.
@@ -175,23 +174,15 @@ impl<'a> Builder<'a> {
     }
 
     fn read_matrices(&mut self, name: &str, role: &str, count: usize, shape: [usize; 2]) -> Result<Vec<Matrix>> {
-        let mut parts = self.catalog.take(&self.whole_name(&format!("{name}.weight")), count, &shape)?;
+        let parts = self.catalog.take(&self.whole_name(&format!("{name}.weight")), count, &shape)?;
         let scales = self.optional_vectors(&format!("{name}.scale"), count, 1)?;
-        let (role, recipe) = (self.whole_name(role), &self.recipe);
-        let read = |index: usize, Part { name, tensor }| {
-            let Blocks { bytes, scale, columns } = tensor.blocks()?;
+        let role = self.whole_name(role);
+        let read = |(index, Part { name, tensor }): (usize, _)| {
+            let Tensor { weight_type, bytes, scale, columns, .. } = self.recipe.apply(&role, &name, tensor);
             let scale = scale * scales.as_ref().map_or(1.0, |scales| scales[index][0]);
-            let mut weight = Weight::new(name, tensor.weight_type, shape[0], shape[1], bytes)?;
-            let target = if role == "output" { recipe.head } else { recipe.usual };
-            if let Some(target) = target.filter(|_| !role.ends_with("ffn_gate_inp")) {
-                weight = quantize(weight, target)?;
-            }
-            Ok(Matrix { weight: weight.scaled(scale), columns })
+            Ok(Matrix { weight: Weight::new(name, weight_type, shape[0], shape[1], bytes)?.scaled(scale), columns })
         };
-        // The first makes whatever the rest share with it.
-        let first = read(0, parts.remove(0))?;
-        let rest = parts.into_par_iter().enumerate().map(|(index, part)| read(index + 1, part));
-        Ok([first].into_iter().chain(rest.collect::<Result<Vec<_>>>()?).collect())
+        parts.into_iter().enumerate().map(read).collect()
     }
 
     /// `x` with its columns in a matrix's order. Matrices with the same order share the node, and so can merge.

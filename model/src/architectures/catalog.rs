@@ -66,8 +66,7 @@ impl<'a> Catalog<'a> {
         let name = in_layer(layer, &name);
         match config.experts.filter(|_| expert.is_none() && is_stack(&name)).map(|experts| experts.count) {
             Some(count) if part.tensor.row_count() == count => {
-                let stack = part.tensor.shared();
-                let part = |expert| Part { name: format!("{}[{expert}]", part.name), tensor: stack.row(expert) };
+                let part = |expert| Part { name: format!("{}[{expert}]", part.name), tensor: part.tensor.row(expert) };
                 (0..count).try_for_each(|expert| self.insert(name.clone(), expert, part(expert)))
             }
             Some(count) => Err(self.misshapen(&part, format!("a stack of {count} experts"))),
@@ -146,13 +145,13 @@ impl<'a> Catalog<'a> {
                 if ending != "scale" && (whole.tensor.row_count() != total || total == 0) {
                     return Err(self.misshapen(&whole, format!("{total} rows")));
                 }
-                let (shared, mut start) = (whole.tensor.shared(), 0);
+                let mut start = 0;
                 for (turn, &(piece, rows)) in pieces.iter().enumerate() {
                     let tensor = match cut {
                         _ if ending == "scale" => whole.tensor.clone(),
-                        Cut::Ranges => shared.row_range(start..start + rows),
+                        Cut::Ranges => whole.tensor.row_range(start..start + rows),
                         Cut::Alternating(run) => {
-                            shared.pick_rows(pieces.len() * run, (turn * run..(turn + 1) * run).collect())
+                            whole.tensor.pick_rows(pieces.len() * run, (turn * run..(turn + 1) * run).collect())
                         }
                     };
                     self.insert(name(piece), index, Part { name: whole.name.clone(), tensor })?;

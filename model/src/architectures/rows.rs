@@ -2,12 +2,11 @@
 //!
 //! A row here is an element of the outermost dimension. Callers check shapes first.
 
-use std::{ops::Range, sync::OnceLock};
+use std::ops::Range;
 
 use castiron_graph::{Bytes, WeightType};
-use rayon::prelude::*;
 
-use crate::tensor::{Blocks, Tensor};
+use crate::tensor::Tensor;
 
 impl Tensor {
     pub(super) fn from_values(shape: Vec<usize>, values: impl IntoIterator<Item = f32>) -> Self {
@@ -25,22 +24,11 @@ impl Tensor {
         }
     }
 
-    /// The same tensor, made only once for all the pieces that are cut from it.
-    pub(super) fn shared(&self) -> Self {
-        let (whole, made) = (self.clone(), OnceLock::<Blocks>::new());
-        // Making it forks on the pool, so no lock may be held meanwhile.
-        Self::lazy(self.weight_type, self.shape.clone(), move || match made.get() {
-            Some(blocks) => Ok(blocks.clone()),
-            None => whole.blocks().map(|blocks| made.get_or_init(|| blocks).clone()),
-        })
-    }
-
     /// A view of some rows.
     pub(super) fn row_range(&self, rows: Range<usize>) -> Self {
         let size = self.bytes_per_row();
-        self.derive(self.shape_with(rows.len()), move |bytes| {
-            bytes.slice(rows.start * size..rows.end * size).expect("the rows are within the tensor")
-        })
+        let bytes = self.bytes.slice(rows.start * size..rows.end * size).expect("the rows are within the tensor");
+        Self { shape: self.shape_with(rows.len()), bytes, ..self.clone() }
     }
 
     /// A view of one row, as a tensor of one dimension less.
@@ -53,35 +41,34 @@ impl Tensor {
     /// A copy of these rows out of each `period`.
     pub(super) fn pick_rows(&self, period: usize, picks: Vec<usize>) -> Self {
         let (shape, size) = (self.shape_with(self.row_count() / period * picks.len()), self.bytes_per_row());
-        self.derive(shape, move |bytes| gather(bytes, size, period, picks.clone()))
+        Self { shape, bytes: gather(self.bytes.clone(), size, period, picks), ..self.clone() }
     }
 
     /// A copy with equal runs of columns in another order, or `None` if that would cut its blocks.
     pub(super) fn reorder_columns(&self, order: Vec<usize>) -> Option<Self> {
         let run = self.weight_type.row_bytes(self.shape.last()? / order.len())?;
-        Some(self.derive(self.shape.clone(), move |bytes| gather(bytes, run, order.len(), order.clone())))
+        Some(Self { bytes: gather(self.bytes.clone(), run, order.len(), order), ..self.clone() })
     }
 
     /// A transposed copy of a matrix whose type has no blocks.
     pub(super) fn transposed(&self) -> Self {
         let (rows, columns, size) = (self.shape[0], self.shape[1], self.weight_type.block_bytes());
-        self.derive(vec![columns, rows], move |bytes| {
-            copy(bytes.len(), rows * size, move |column, out| {
-                let source = bytes[column * size..].chunks(columns * size);
-                out.chunks_exact_mut(size).zip(source).for_each(|(element, row)| element.copy_from_slice(&row[..size]));
-            })
-        })
-    }
-
-    fn derive(&self, shape: Vec<usize>, change: impl Fn(Bytes) -> Bytes + Send + Sync + 'static) -> Self {
-        let source = self.clone();
-        Self::lazy(self.weight_type, shape, move || {
-            source.blocks().map(|blocks| Blocks { bytes: change(blocks.bytes), ..blocks })
-        })
+        let source = self.bytes.clone();
+        let bytes = Bytes::deferred(source.len(), rows * size, vec![source.clone()], move |first, out| {
+            for row in 0..rows {
+                let start = (row * columns + first) * size;
+                let elements = source.read(start..start + out.len() / rows)?;
+                for (line, element) in out.chunks_exact_mut(rows * size).zip(elements.chunks_exact(size)) {
+                    line[row * size..][..size].copy_from_slice(element);
+                }
+            }
+            Ok(())
+        });
+        Self { shape: vec![columns, rows], bytes, ..self.clone() }
     }
 
     fn bytes_per_row(&self) -> usize {
-        self.size() / self.row_count()
+        self.bytes.len() / self.row_count()
     }
 
     fn shape_with(&self, rows: usize) -> Vec<usize> {
@@ -91,16 +78,15 @@ impl Tensor {
 
 /// The picked runs of `run` bytes, out of each `period` of them.
 fn gather(source: Bytes, run: usize, period: usize, picks: Vec<usize>) -> Bytes {
-    copy(source.len() / period * picks.len(), run, move |index, out| {
-        out.copy_from_slice(&source[(index / picks.len() * period + picks[index % picks.len()]) * run..][..run]);
+    Bytes::deferred(source.len() / period * picks.len(), run, vec![source.clone()], move |first, out| {
+        let picked =
+            (first..first + out.len() / run).map(|index| index / picks.len() * period + picks[index % picks.len()]);
+        // One read for all, since a source that is deferred too works best on many rows.
+        let (Some(lowest), Some(highest)) = (picked.clone().min(), picked.clone().max()) else { return Ok(()) };
+        let runs = source.read(lowest * run..(highest + 1) * run)?;
+        for (out, index) in out.chunks_exact_mut(run).zip(picked) {
+            out.copy_from_slice(&runs[(index - lowest) * run..][..run]);
+        }
+        Ok(())
     })
-}
-
-/// New bytes, whose runs are filled in parallel.
-fn copy(length: usize, run: usize, fill: impl Fn(usize, &mut [u8]) + Send + Sync + 'static) -> Bytes {
-    const BYTES_PER_TASK: usize = 1 << 16;
-    let mut bytes = vec![0; length];
-    let runs = bytes.par_chunks_mut(run).with_min_len(BYTES_PER_TASK.div_ceil(run));
-    runs.enumerate().for_each(|(index, out)| fill(index, out));
-    Bytes::new(bytes)
 }

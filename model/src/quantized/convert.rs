@@ -2,50 +2,62 @@
 
 use std::sync::Arc;
 
-use castiron_graph::WeightType;
+use castiron_graph::{Bytes, WeightType};
 use castiron_quant::{Scaling, codebook::E2M1_DOUBLED};
-use rayon::prelude::*;
+use safetensors::Dtype;
 
 use super::matrix::{Code, Matrix, scale_at};
-use crate::{Error, Result, files, tensor::Blocks};
+use crate::{Error, Result, tensor::Tensor};
 
-/// The rows of one task: enough to use whole cache lines of a transposed matrix.
+/// The rows that are converted together: enough to use whole cache lines of a transposed matrix.
 const BAND: usize = 64;
 
+/// The factor under which bf16 scales are kept as f16. All from 2^-27 to 64 are exact.
+const BF16_GAIN: f32 = 1024.0;
+
 impl Matrix {
-    /// Runs on the current rayon pool. The file's pages are released, so a model is not held twice.
-    pub fn convert(&self) -> Result<Blocks> {
-        let (weight_type, columns) = (self.weight_type(), self.column_order()?);
+    /// Reads only the order of its columns. Rows are converted when they are read.
+    pub fn into_tensor(self) -> Result<Tensor> {
+        let (weight_type, shape, columns) = (self.weight_type(), self.shape(), self.column_order()?);
         if weight_type == WeightType::F8_E4M3 {
-            return Ok(Blocks { bytes: self.codes.clone(), scale: self.factor * scale_at(&self.scales, 0), columns });
+            let scale = self.factor * scale_at(&self.scales, 0);
+            return Ok(Tensor { weight_type, shape, bytes: self.codes, scale, columns });
         }
-        let gain =
-            if matches!(weight_type, WeightType::Q4_0 | WeightType::Q8_0) { self.gain_to_fit_f16() } else { 1.0 };
-        let row_bytes = self.sizes.inputs / weight_type.block_len() * weight_type.block_bytes();
-        let bytes = files::fill(self.sizes.matrices() * self.sizes.outputs * row_bytes, |blocks| {
-            blocks.par_chunks_mut(BAND * row_bytes).enumerate().try_for_each(|(band, blocks)| {
-                let (first, mut ordered, mut scalings) = (band * BAND, Vec::new(), Vec::new());
-                self.for_each_row(first..first + blocks.len() / row_bytes, |row, codes| {
-                    if let Some(columns) = &columns {
-                        ordered.clear();
-                        ordered.extend(columns.iter().map(|&column| codes[column as usize]));
-                    }
-                    let codes = if columns.is_some() { &ordered } else { codes };
-                    let out = &mut blocks[(row - first) * row_bytes..][..row_bytes];
-                    if weight_type == WeightType::F32 {
-                        self.expand(row, codes, out);
-                        return Ok(());
-                    }
-                    self.scalings(row, weight_type, gain, &mut scalings);
-                    weight_type.assemble(codes, &scalings, out).map_err(|error| {
-                        self.malformed(format!("row {row} does not suit quantization_config, for {error}"))
-                    })
-                })
+        let narrows = matches!(weight_type, WeightType::Q4_0 | WeightType::Q8_0) && self.scales.dtype == Dtype::BF16;
+        let gain = if narrows { BF16_GAIN } else { 1.0 };
+        let (scale, order) = (self.factor / gain, columns.clone());
+        let (size, row_bytes) = (self.sizes.matrices() * self.sizes.outputs * self.row_bytes(), self.row_bytes());
+        let sources = vec![self.codes.clone(), self.scales.bytes.clone()];
+        let bytes = Bytes::deferred(size, row_bytes, sources, move |first, blocks| {
+            let mut bands = blocks.chunks_mut(BAND * row_bytes).zip((first..).step_by(BAND));
+            bands.try_for_each(|(blocks, first)| self.convert(first, order.as_deref(), gain, blocks))
+        });
+        Ok(Tensor { weight_type, shape, bytes, scale, columns })
+    }
+
+    fn row_bytes(&self) -> usize {
+        self.sizes.inputs / self.weight_type().block_len() * self.weight_type().block_bytes()
+    }
+
+    /// Fills `blocks` with rows from `first` on.
+    fn convert(&self, first: usize, order: Option<&[u32]>, gain: f32, blocks: &mut [u8]) -> castiron_graph::Result<()> {
+        let (weight_type, row_bytes) = (self.weight_type(), self.row_bytes());
+        let (mut ordered, mut scalings) = (Vec::new(), Vec::new());
+        self.for_each_row(first..first + blocks.len() / row_bytes, |row, codes| {
+            ordered.clear();
+            ordered.extend(order.unwrap_or_default().iter().map(|&column| codes[column as usize]));
+            let codes = if order.is_some() { &ordered } else { codes };
+            let out = &mut blocks[(row - first) * row_bytes..][..row_bytes];
+            if weight_type == WeightType::F32 {
+                self.expand(row, codes, out);
+                return Ok(());
+            }
+            self.scalings(row, weight_type, gain, &mut scalings);
+            weight_type.assemble(codes, &scalings, out).map_err(|error| {
+                let problem = format!("row {row} does not suit quantization_config, for {error}");
+                castiron_graph::Error::Weights(self.malformed(problem).to_string())
             })
-        })?;
-        files::release(&self.codes);
-        files::release(&self.scales.bytes);
-        Ok(Blocks { bytes, scale: self.factor / gain, columns })
+        })
     }
 
     /// A row's scales and zeros, repeated wherever a group is several blocks.
@@ -77,14 +89,6 @@ impl Matrix {
             values.iter_mut().for_each(|value| *value = scale * (*value - zero));
         }
         out.as_chunks_mut().0.iter_mut().zip(values).for_each(|(out, value)| *out = value.to_le_bytes());
-    }
-
-    /// The power of two that takes the largest scale to the top binade of f16. Every f16 scale stays exact, and so does
-    /// a bf16 within 32 binades of the largest.
-    fn gain_to_fit_f16(&self) -> f32 {
-        let magnitudes = (0..self.scales.len()).into_par_iter().map(|index| scale_at(&self.scales, index).abs());
-        let largest = magnitudes.map(f32::to_bits).max().unwrap_or(0);
-        2f32.powi((15 + 127 - (largest >> 23) as i32).min(60))
     }
 
     /// The order in which each group's columns are neighbours, unless they are already.

@@ -1,7 +1,7 @@
 //! Quantized safetensors: GPTQ, AWQ, compressed-tensors, FP8, MXFP4 and NVFP4.
 //!
 //! Each library keeps a matrix as several tensors: codes, scales, zero points and more. Here they become one
-//! [`Tensor`], whose blocks have the same codes and scales and are laid out when they are asked for.
+//! tensor, whose blocks have the same codes and scales and are laid out as they are read.
 
 mod convert;
 mod libraries;
@@ -16,7 +16,7 @@ use self::{libraries::Parts, scheme::Scheme};
 use crate::{
     Result,
     folder::{Folder, Stored},
-    tensor::{Tensor, Tensors},
+    tensor::Tensors,
 };
 
 /// Endings of the tensors by which other engines quantize activations and the cache. Ours keep more bits.
@@ -44,8 +44,7 @@ pub(crate) fn gather(folder: &Folder, stored: &mut BTreeMap<String, Stored>) -> 
     let (mut parts, mut tensors) = (Parts { folder: &folder.path, scheme: &scheme, stored }, Tensors::new());
     for name in names {
         if let Some(matrix) = parts.matrix_with_codes(&name)? {
-            let (name, weight_type) = (matrix.name.clone(), matrix.weight_type());
-            tensors.insert(name, Tensor::lazy(weight_type, matrix.shape(), move || matrix.convert()));
+            tensors.insert(matrix.name.clone(), matrix.into_tensor()?);
         }
     }
     Ok(tensors)

@@ -93,9 +93,18 @@ fn every_matrix_is_its_own_librarys() {
 }
 
 #[test]
+fn any_rows_may_be_converted_alone() {
+    for name in CASES.keys() {
+        let bytes = Draft::of(name).read().unwrap().0.bytes;
+        let part = bytes.len() / 7..bytes.len() * 6 / 7;
+        assert_eq!(bytes.read(part.clone()).unwrap(), &bytes[part], "{name}");
+    }
+}
+
+#[test]
 fn only_act_order_reorders_columns() {
     for (name, case) in &*CASES {
-        let columns = Draft::of(name).read().unwrap().0.blocks().unwrap().columns;
+        let columns = Draft::of(name).read().unwrap().0.columns;
         assert_eq!(columns.is_some(), case.config["desc_act"] == true, "{name}");
     }
 }
@@ -151,6 +160,7 @@ fn a_scheme_that_is_not_implemented_is_named() {
 fn contents_that_contradict_the_settings_are_errors() {
     Draft::of("gptq").write("x.g_idx", &7i32.to_le_bytes()).assert_rejected("g_idx does not make groups of 128");
     Draft::of("gptq-short").set("checkpoint_format", json!("gptq_v2")).assert_rejected("a zero point of 7");
+    Draft::of("w4a16-32").write("x.weight_scale", &[0x80, 0x42]).assert_rejected("Q4_0 cannot hold the scale");
     Draft::of("nvfp4").write("x.weight_scale", &[0x7f]).assert_rejected("the scale 0x7f");
 }
 
@@ -177,8 +187,8 @@ fn a_part_of_any_other_shape_causes_no_panic() {
                 let mut draft = whole.clone();
                 let bytes = bytes[..bytes.len() / len * shape.iter().product::<usize>()].into();
                 draft.parts.insert(part.clone(), (*dtype, shape, bytes));
-                if let Ok((tensor, _)) = draft.read() {
-                    assert_eq!(tensor.blocks().unwrap().bytes.len(), tensor.size(), "{name}, {part}");
+                if let Ok((tensor, weights)) = draft.read() {
+                    assert_eq!(Some(tensor.bytes.len()), tensor.weight_type.row_bytes(weights.len()), "{name}, {part}");
                 }
             }
         }

@@ -106,6 +106,6 @@ fn quantizing_to_q4_0_spares_the_head_and_what_is_quantized_already() {
 
 #[test]
 fn quantizing_to_another_type_names_the_choices() {
-    let error = quantized("llama/hf", WeightType::Q6_K).unwrap_err();
-    assert_eq!(error.to_string(), "cannot quantize to Q6_K; use Q8_0 or Q4_0");
+    let error = quantized("llama/hf", WeightType::Q2_K).unwrap_err();
+    assert_eq!(error.to_string(), "cannot quantize to Q2_K; use one of Q8_0, Q6_K, Q5_K_M, Q4_K_M, Q4_0, IQ4_XS");
 }
