@@ -57,7 +57,7 @@ pub struct Device {
 }
 
 impl Device {
-    /// Opens `options.device`. Of the other options, only the threads, GPU tier and kernel cache matter.
+    /// Opens `options.device`. Of the other options, only the threads, tiers and kernel cache matter.
     pub fn open(options: &Options) -> Result<Self> {
         let unusable = |problem| Error::Device { device: options.device, problem };
         match options.device {
@@ -107,7 +107,8 @@ impl Device {
         if let Some(notice) = &notice {
             tracing::warn!("{notice}");
         }
-        let backend = CpuBackend::new(&castiron_cpu::Options { threads: options.threads, ..Default::default() })?;
+        let backend =
+            CpuBackend::new(&castiron_cpu::Options { threads: options.threads, instruction_set: options.cpu_tier })?;
         Ok(Self { id: DeviceChoice::Cpu, backend: Arc::new(backend), notice })
     }
 

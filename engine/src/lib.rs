@@ -41,6 +41,7 @@ mod stream;
 mod tokens;
 mod worker;
 
+pub use castiron_cpu::InstructionSet;
 pub use castiron_graph::{self as graph, CacheType, Choice, WeightType};
 pub use castiron_model::{
     ChatOptions, ChatTemplate, Content, Message, ModelInfo, SamplingDefaults, Tokenizer, Tool, ToolCall, TypeShare,

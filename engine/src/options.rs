@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use crate::{CacheType, DeviceChoice, WeightType};
+use crate::{CacheType, DeviceChoice, InstructionSet, WeightType};
 
 /// How a model is loaded. Write `Options { context, ..Options::default() }`, as more fields will come.
 #[derive(Clone, Debug)]
@@ -11,6 +11,8 @@ pub struct Options {
     pub device: DeviceChoice,
     /// Threads of the CPU backend. By default, one for each physical core.
     pub threads: Option<usize>,
+    /// Uses no more of the CPU than this instruction set. By default, the best that it has.
+    pub cpu_tier: Option<InstructionSet>,
     /// Uses no more of the GPU than an older architecture has, such as `sm_80`, or with `portable` only the kernels
     /// that any GPU can run.
     pub gpu_tier: Option<String>,
@@ -42,6 +44,7 @@ impl Default for Options {
         Self {
             device: DeviceChoice::Auto,
             threads: None,
+            cpu_tier: None,
             gpu_tier: None,
             kernel_cache: None,
             quantize: None,
