@@ -42,7 +42,7 @@ pub fn inspect(
     let context = sizing::limits(options, &Room::on(&device, &graph, info.trained_context, options)?)?.context;
     Ok(Inspection {
         info,
-        attentions: graph.attentions().collect(),
+        attentions: graph.values().filter_map(|(value, _)| graph.attention_shape(value)).collect(),
         delta_nets: graph.delta_nets().collect(),
         sampling: file.sampling_defaults()?,
         memory: MemoryNeeded::of(&graph, context, &device, options)?,

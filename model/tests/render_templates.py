@@ -41,7 +41,13 @@ TOOLS = [
     ),
     function("clock", "Tells the time.", {}),
 ]
-ARGUMENTS = {"metal": "it's é\n", "kilos": 2.0, "fluxes": ["a", "b'c"], "mould": {"wet": False, "n": 1e-7}, "note": None}
+ARGUMENTS = {
+    "metal": "it's é\n",
+    "kilos": 2.0,
+    "fluxes": ["a", "b'c"],
+    "mould": {"wet": False, "n": 1e-7},
+    "note": None,
+}
 SYSTEM, QUESTION = say("system", " Be brief.\n"), say("user", 'Melt "tin" <now> & é🔥\n')
 ANSWER, THANKS = say("assistant", " It is done. "), say("user", "Thanks")
 ONE_CALL, RESULT = [call(1, "melt", ARGUMENTS)], result(1, "melt", '{"celsius": 232}')
@@ -59,7 +65,10 @@ CONVERSATIONS: dict[str, Json] = {
     "parts": {"messages": [say("user", [{"type": "text", "text": "One "}, {"type": "text", "text": "two"}])]},
     "tools": {"messages": [SYSTEM, QUESTION], "tools": TOOLS},
     "a call": {"messages": [QUESTION, THOUGHT, RESULT], "tools": TOOLS},
-    "two calls": {"messages": [QUESTION, TWO_CALLS, RESULT, result(2, "clock", "noon"), ANSWER, THANKS], "tools": TOOLS},
+    "two calls": {
+        "messages": [QUESTION, TWO_CALLS, RESULT, result(2, "clock", "noon"), ANSWER, THANKS],
+        "tools": TOOLS,
+    },
     "a call as OpenAI gives it": {
         "messages": [QUESTION, {"role": "assistant", "tool_calls": [call(1, "melt", '{"metal": "tin"}')]}, RESULT],
         "tools": TOOLS,

@@ -9,7 +9,7 @@ use minijinja_contrib::pycompat;
 use super::python;
 
 /// Instructions that one rendering may run. Templates come from model files, so they cannot be trusted to end.
-const FUEL: u64 = 20_000_000;
+pub(super) const FUEL: u64 = 20_000_000;
 
 pub(super) fn environment() -> Result<Environment<'static>, Error> {
     let mut environment = Environment::new();

@@ -9,7 +9,7 @@ mod sources;
 use std::collections::{BTreeMap, HashSet};
 
 pub use message::{Content, Message, Tool, ToolCall};
-use minijinja::{Environment, value::Serde};
+use minijinja::{Environment, ErrorKind, value::Serde};
 use serde_json::{Map, Value, json};
 pub(crate) use sources::export;
 
@@ -107,7 +107,14 @@ impl ChatTemplate {
         let render = |messages: &[Message]| {
             let mut context = variables.clone();
             context["messages"] = json!(messages);
-            template.render(Serde(protected(context, protect))).map_err(Error::template)
+            template.render(Serde(protected(context, protect))).map_err(|error| match error.kind() {
+                ErrorKind::OutOfFuel => Error::template(format!(
+                    "it does not end within {} steps on {} messages",
+                    jinja::FUEL,
+                    messages.len()
+                )),
+                _ => Error::template(error),
+            })
         };
         let render_or_simplify = |messages: &[Message]| {
             render(messages).or_else(|error| forms::simplified(messages).map_or(Err(error), |simple| render(&simple)))
