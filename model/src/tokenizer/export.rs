@@ -225,3 +225,53 @@ fn unsupported_normalizer(path: &Path, document: &Value) -> Error {
 fn unsupported(path: &Path, part: &str, definition: &Value) -> Error {
     Error::unsupported(path, format!("in GGUF, {part} {definition}"))
 }
+
+#[cfg(test)]
+mod tests {
+    use std::{fs, path::PathBuf};
+
+    use super::*;
+    use crate::gguf::Gguf;
+
+    fn fixture(name: &str) -> PathBuf {
+        Path::new(env!("CARGO_MANIFEST_DIR")).join("../fixtures").join(name)
+    }
+
+    /// The keys for the `llama` fixture, with some text of its `tokenizer.json` replaced.
+    fn export_with(old: &str, new: &str) -> Result<HashMap<String, Field>> {
+        let copy = tempfile::tempdir().unwrap();
+        let definition = fs::read_to_string(fixture("llama/hf").join(FILE)).unwrap();
+        assert!(definition.contains(old));
+        fs::write(copy.path().join(FILE), definition.replace(old, new)).unwrap();
+        fs::write(copy.path().join("config.json"), "{}").unwrap();
+        Ok(export(&Folder::open(copy.path())?, 322)?.into_iter().collect())
+    }
+
+    #[test]
+    fn the_vocabulary_is_the_one_that_llama_cpp_converts() {
+        for name in ["llama", "llama-spm"] {
+            let file = Gguf::open(&fixture(name).join("model.gguf")).unwrap();
+            let tokens = Vec::from_iter(file.strings(TOKENS).unwrap().into_iter().map(String::from));
+            let folder = Folder::open(&fixture(name).join("hf")).unwrap();
+            let fields = HashMap::<_, _>::from_iter(export(&folder, tokens.len()).unwrap());
+            assert_eq!(fields[TOKENS], tokens.into());
+            assert_eq!(fields[keys::TYPES], file.numbers::<i32>(keys::TYPES).unwrap().into());
+            assert_eq!(fields[keys::MODEL], file.metadata.required::<String>(keys::MODEL).unwrap().into());
+            assert_eq!(fields["tokenizer.ggml.bos_token_id"], file.token_id("bos").unwrap().unwrap().into());
+        }
+    }
+
+    #[test]
+    fn the_pre_tokenizer_is_named_by_its_definition() {
+        assert_eq!(export_with("{1,3}", "{1,3}").unwrap()[keys::PRE], "llama-bpe".into());
+        assert_eq!(
+            export_with("\"ignore_merges\": true", "\"ignore_merges\": false").unwrap()[keys::PRE],
+            "dbrx".into()
+        );
+        let qwen = export_with("{1,3}", "").unwrap();
+        assert_eq!(qwen[keys::PRE], "qwen2".into());
+        assert_eq!((&qwen[keys::NFC], &qwen[keys::WHOLE_WORDS]), (&false.into(), &true.into()));
+        let unknown = export_with("{1,3}", "{1,4}").unwrap_err().to_string();
+        assert!(unknown.contains("the pre-tokenizer") && unknown.contains("not supported"), "{unknown}");
+    }
+}
