@@ -36,6 +36,24 @@ pub struct Args {
     /// The temperature; 0 is greedy [default: the model's own, or 0.7]
     #[arg(long, allow_negative_numbers = true)]
     temp: Option<f32>,
+    /// Keep so many of the likeliest tokens; 0 keeps all [default: the model's own]
+    #[arg(long, value_name = "N")]
+    top_k: Option<usize>,
+    /// Keep the likeliest tokens up to this total probability [default: the model's own]
+    #[arg(long, value_name = "P")]
+    top_p: Option<f32>,
+    /// Drop tokens below this share of the likeliest one's probability [default: the model's own]
+    #[arg(long, value_name = "P")]
+    min_p: Option<f32>,
+    /// Divide the logits of tokens that have occurred; 1 is off [default: the model's own]
+    #[arg(long, value_name = "X")]
+    repetition_penalty: Option<f32>,
+    /// Lower the logits of tokens that have been generated [default: the model's own]
+    #[arg(long, value_name = "X", allow_negative_numbers = true)]
+    presence_penalty: Option<f32>,
+    /// Lower a token's logit each time that it is generated [default: the model's own]
+    #[arg(long, value_name = "X", allow_negative_numbers = true)]
+    frequency_penalty: Option<f32>,
     /// The same seed gives the same text [default: random]
     #[arg(long)]
     seed: Option<u64>,
@@ -61,6 +79,12 @@ pub fn main(args: Args) -> Result {
     let settings = Settings {
         max_tokens: args.max_tokens,
         temperature: args.temp,
+        top_k: args.top_k,
+        top_p: args.top_p,
+        min_p: args.min_p,
+        repetition_penalty: args.repetition_penalty,
+        presence_penalty: args.presence_penalty,
+        frequency_penalty: args.frequency_penalty,
         seed: args.seed,
         reuse_prefix: false,
         ..Settings::default()

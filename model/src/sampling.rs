@@ -5,11 +5,12 @@ use std::ops::RangeInclusive;
 use crate::{Result, folder::Folder, gguf::Field, settings::Settings, source::Source};
 
 const GGUF_SECTION: &str = "general.sampling";
+const GGUF_SUPPRESSED: &str = "tokenizer.ggml.suppress_tokens";
 const TOP_K: &str = "top_k";
 
 /// A model's own sampling settings, from `generation_config.json` or GGUF's `general.sampling` keys. `None` is a
 /// setting that it leaves open.
-#[derive(Clone, Copy, Debug, Default, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq)]
 #[non_exhaustive]
 pub struct SamplingDefaults {
     /// Divides the logits. Zero always takes the likeliest token.
@@ -26,6 +27,8 @@ pub struct SamplingDefaults {
     pub presence_penalty: Option<f32>,
     /// Is subtracted from a token's logit for each time that it has been generated.
     pub frequency_penalty: Option<f32>,
+    /// Tokens that are never to be chosen, such as those that stand for images.
+    pub suppressed: Vec<u32>,
 }
 
 /// A setting that is a real number.
@@ -39,7 +42,14 @@ struct Real<'a> {
 impl SamplingDefaults {
     pub(crate) fn read(source: &Source) -> Result<Self> {
         match source {
-            Source::Gguf(file) => Self::parse(&file.metadata.section(GGUF_SECTION)?, |real| real.gguf_key),
+            Source::Gguf(file) => Ok(Self {
+                suppressed: if file.metadata.has(GGUF_SUPPRESSED) {
+                    file.numbers(GGUF_SUPPRESSED)?
+                } else {
+                    Vec::new()
+                },
+                ..Self::parse(&file.metadata.section(GGUF_SECTION)?, |real| real.gguf_key)?
+            }),
             Source::Folder(folder) => Self::of_folder(folder),
         }
     }
@@ -53,13 +63,20 @@ impl SamplingDefaults {
             Some(true) => defaults.temperature.or(Some(1.0)),
             None => defaults.temperature,
         };
-        Ok(Self { temperature, ..defaults })
+        Ok(Self { temperature, suppressed: settings.optional("suppress_tokens")?.unwrap_or_default(), ..defaults })
     }
 
     pub(crate) fn export(mut self) -> Vec<(String, Field)> {
+        let ids = Vec::from_iter(self.suppressed.iter().filter_map(|&id| i32::try_from(id).ok()));
+        let suppressed = (!ids.is_empty()).then(|| (GGUF_SUPPRESSED.into(), ids.into()));
         let top_k = self.top_k.and_then(|count| i32::try_from(count).ok()).map(|count| (TOP_K, count.into()));
         let reals = self.reals().into_iter().filter_map(|real| Some((real.gguf_key, (*real.value)?.into())));
-        top_k.into_iter().chain(reals).map(|(key, field)| (format!("{GGUF_SECTION}.{key}"), field)).collect()
+        top_k
+            .into_iter()
+            .chain(reals)
+            .map(|(key, field)| (format!("{GGUF_SECTION}.{key}"), field))
+            .chain(suppressed)
+            .collect()
     }
 
     fn parse(settings: &Settings, key_of: fn(&Real) -> &'static str) -> Result<Self> {

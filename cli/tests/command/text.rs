@@ -125,3 +125,17 @@ fn no_escape_from_a_file_reaches_the_terminal() {
     assert_eq!(json_lines(castiron("inspect --device cpu").arg(&path))[0]["name"], spelled);
     refuse(castiron("tokenize").arg(&path).arg("a"), &[spelled]);
 }
+
+#[test]
+fn a_models_own_sampling_holds_until_it_is_overridden() {
+    let folder = folder_of(&["config.json", "model.safetensors", "tokenizer.json"]);
+    fs::write(folder.path().join("generation_config.json"), r#"{"temperature": 50, "top_k": 1}"#).unwrap();
+    let raw = expected("raw");
+    let tokens = |words: &str| {
+        let mut command = castiron(&format!("run --device cpu -n 16 --seed 1 {words}"));
+        json_lines(command.arg(folder.path()).arg(raw["prompt"].as_str().unwrap()))[0]["tokens"].take()
+    };
+    assert_eq!(tokens(""), raw["tokens"]);
+    assert_ne!(tokens("--top-k 0"), raw["tokens"]);
+    assert_eq!(tokens("--top-k 0 --temp 0"), raw["tokens"]);
+}

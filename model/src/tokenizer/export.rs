@@ -32,7 +32,6 @@ struct Model<'a> {
     #[serde(borrow)]
     vocab: HashMap<&'a str, u32>,
     merges: Vec<(&'a str, &'a str)>,
-    unk_token: Option<&'a str>,
 }
 
 #[derive(Deserialize)]
@@ -54,7 +53,11 @@ pub(crate) fn export(folder: &Folder, vocabulary_size: usize) -> Result<Vec<(Str
     let id_of = |text: &str| parts.pipeline.token_to_id(text);
     let byte_level = document["model"]["byte_level"] == true;
 
-    let (texts, kinds) = definition.tokens(&path, vocabulary_size, byte_level, id_of)?;
+    let (texts, mut kinds) = definition.tokens(&path, vocabulary_size, byte_level, id_of)?;
+    let unknown = folder.special_token("unk_token")?.and_then(|text| id_of(&text)).filter(|_| !byte_level);
+    if let Some(kind) = unknown.and_then(|id| kinds.get_mut(id as usize)) {
+        *kind = UNKNOWN;
+    }
     let mut fields = if byte_level {
         byte_level_scheme(&path, &document)?
     } else {
@@ -122,7 +125,6 @@ impl Definition<'_> {
             // Gemma's text models leave out the image tokens that their tokenizer has.
             let Some(token) = id_of(added.content).and_then(|id| tokens.get_mut(id as usize)) else { continue };
             let kind = match added.content {
-                text if Some(text) == self.model.unk_token && !byte_level => UNKNOWN,
                 _ if added.special => CONTROL,
                 // Text has spaces where these have marks, so only merges reach them.
                 text if token.1 == NORMAL && !byte_level && text.contains(SPACE_MARK) => NORMAL,

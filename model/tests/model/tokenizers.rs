@@ -182,5 +182,6 @@ fn sampling_defaults_come_from_either_format() {
     assert_eq!(of_folder(json!({"do_sample": false, "temperature": 0.6})).unwrap().temperature, Some(0.0));
     assert_eq!(of_folder(json!({"do_sample": true})).unwrap().temperature, Some(1.0));
     assert_eq!(of_folder(json!({"top_k": -1})).unwrap(), Default::default());
+    assert_eq!(of_folder(json!({"suppress_tokens": [7, 9]})).unwrap().suppressed, [7, 9]);
     assert!(of_folder(json!({"top_p": 95})).unwrap_err().to_string().contains("top_p"));
 }
