@@ -49,8 +49,9 @@ struct Queue {
 
 class SpirvKernel : public Kernel {
  public:
-  SpirvKernel(const std::string& binary, const std::string& name) : name(name) {
-    program = create("clCreateProgramWithIL", shared().context, binary.data(), binary.size());
+  SpirvKernel(const std::string& binary, const std::string& name)
+      : name(name), argument_bytes(std::stoi(binary.substr(binary.size() - SIZE_DIGITS))) {
+    program = create("clCreateProgramWithIL", shared().context, binary.data(), binary.size() - SIZE_DIGITS);
     if (call<int>("clBuildProgram", program, 0u, nullptr, "", nullptr, nullptr)) {
       constexpr unsigned BUILD_LOG = 0x1183;
       std::string log(1 << 16, 0);
@@ -63,9 +64,7 @@ class SpirvKernel : public Kernel {
 
   void run(Grid grid, const void* args) override {
     const Object kernel = create("clCreateKernel", program, name.c_str());
-    // HIP leaves the size of an argument to the kernel, and OpenCL only tells whether it is the right one.
-    size_t bytes = 4;
-    while (bytes < 4096 && call<int>("clSetKernelArg", kernel, 0u, bytes, args)) bytes += 4;
+    act("clSetKernelArg", kernel, 0u, argument_bytes, args);
     const size_t all[] = {size_t(grid.blocks[0]) * grid.threads, grid.blocks[1]}, block[] = {grid.threads, 1};
     act("clEnqueueNDRangeKernel", shared().queue, kernel, 2u, nullptr, all, block, 0u, nullptr, nullptr);
     act("clFinish", shared().queue);
@@ -73,7 +72,9 @@ class SpirvKernel : public Kernel {
   }
 
  private:
+  static constexpr int SIZE_DIGITS = 8;
   const std::string name;
+  const size_t argument_bytes;
   Object program;
 
   static const Queue& shared() {

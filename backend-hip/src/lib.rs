@@ -66,6 +66,11 @@ pub fn compile(target: &str, graphs: &[(Graph, CacheType)], options: &Options) -
     kernel_cache(target, options).store_for(graphs, &target)
 }
 
+/// The compiler for an architecture, behind `options.cache`, for kernels of the caller's own.
+pub fn compiler(target: &str, options: &Options) -> Result<KernelCache> {
+    Ok(kernel_cache(Target::new(target, options.tier.as_deref())?, options))
+}
+
 fn kernel_cache(target: Target, options: &Options) -> KernelCache {
     let compiler = HiprtcCompiler::new(target, options.hiprtc.clone());
     KernelCache::new(Box::new(compiler), Sources::new(&KERNEL_FILES, ""), options.cache.clone())

@@ -1,29 +1,17 @@
 //! `ggml_cuda_cast` gives the bits of the `half` crate on the host and on a GPU, and no kernel goes around it.
 
+mod device;
 mod support;
 
-use std::{
-    env, fs,
-    io::{self, Write},
-    path::{Path, PathBuf},
-    sync::LazyLock,
-};
+use std::{fs, path::Path, sync::LazyLock};
 
 use bytemuck::Pod;
-use castiron_gpu::{GpuBackend, Kernel, KernelSet, Launch, args::CopyArgs};
+use castiron_gpu::{GpuBackend, Kernel};
+use device::GPU;
 use half::{bf16, f16};
 use support::HostProgram;
 
 static CAST: LazyLock<Option<HostProgram>> = LazyLock::new(|| HostProgram::compile("cast", &[]));
-
-static GPU: LazyLock<Option<GpuBackend>> = LazyLock::new(|| {
-    let usual = ["libnvrtc.so.13", "libnvrtc.so.12"].map(PathBuf::from);
-    let nvrtc = env::var_os("CASTIRON_NVRTC").map(PathBuf::from).into_iter().chain(usual).collect();
-    let options = castiron_cuda::Options { nvrtc, ..Default::default() };
-    let gpu = castiron_cuda::open(0, &options).and_then(|gpu| castiron_cuda::find_nvrtc(&options).map(|_| gpu));
-    // The test harness would hide what `eprintln!` writes.
-    gpu.map_err(|problem| writeln!(io::stderr(), "SKIPPED conversions on a GPU: {problem}")).ok()
-});
 
 /// Converts the values singly, then in pairs.
 fn assert_casts<From: Pod, To: Pod + Into<f32>>(values: &[From], expected: impl Fn(From) -> To) {
@@ -53,23 +41,8 @@ fn assert_casts<From: Pod, To: Pod + Into<f32>>(values: &[From], expected: impl 
 fn cast_on_gpu<From: Pod, To: Pod>(gpu: &GpuBackend, arguments: &[String], values: &[From]) -> Vec<To> {
     let (suffix, count) = if arguments.len() > 2 { ("x2", values.len() / 2) } else { ("", values.len()) };
     let types = format!("using Source = {}{suffix}; using Destination = {}{suffix};", arguments[0], arguments[1]);
-    let mut set = KernelSet::default();
-    let kernel =
-        set.add(Kernel::from_text("cast", include_str!("cast.cu")).line("#include \"scalars.cuh\"").line(types));
-    let (driver, functions) = (&gpu.driver, gpu.cache.load(&*gpu.driver, set.kernels()).unwrap());
-    let [from, to] =
-        [size_of::<From>(), size_of::<To>()].map(|size| driver.allocate_host(values.len() * size).unwrap());
-    let args = CopyArgs { to: to.at(0), from: from.at(0), chunks: count as u64, only_read: 0 };
-    let stream = driver.stream().unwrap();
-    // SAFETY: each buffer holds that many values, and the kernel has ended before its results are read.
-    unsafe {
-        (from.raw() as *mut From).copy_from(values.as_ptr(), values.len());
-        driver
-            .launch(&stream, &functions[0], &Launch::new(kernel, [count.div_ceil(256), 1], 256, args), false)
-            .unwrap();
-        driver.finish(&stream).unwrap();
-        std::slice::from_raw_parts(to.raw() as *const To, values.len()).to_vec()
-    }
+    let kernel = Kernel::from_text("cast", include_str!("cast.cu")).line("#include \"scalars.cuh\"").line(types);
+    device::run(gpu, kernel, values, count, values.len())
 }
 
 fn every_pattern<T: Pod>() -> Vec<T> {
@@ -127,7 +100,7 @@ fn files_that_convert(folder: &Path) -> Vec<String> {
 
 #[test]
 fn only_the_conversion_layer_converts() {
-    let folders =
-        ["kernels", "../backend-cuda/kernels"].map(|folder| Path::new(env!("CARGO_MANIFEST_DIR")).join(folder));
+    let folders = ["kernels", "../backend-cuda/kernels", "../backend-hip/kernels"]
+        .map(|folder| Path::new(env!("CARGO_MANIFEST_DIR")).join(folder));
     assert_eq!(folders.map(|folder| files_that_convert(&folder)).concat(), ["cast.cuh"]);
 }

@@ -1,6 +1,8 @@
 //! The command, as a user runs it, on the tiny models.
 
 mod bad_input;
+#[cfg(target_os = "linux")]
+mod hip;
 #[cfg(feature = "hub")]
 mod hub;
 mod measure;

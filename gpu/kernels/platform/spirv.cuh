@@ -2,7 +2,9 @@
 #pragma once
 #include "scalars.cuh"
 
-#define KERNEL(Args, ...) extern "C" __global__ void KERNEL_NAME(const Args args)
+// Left to itself, a runtime may choose sub-groups of 8.
+#define KERNEL(Args, ...) \
+  extern "C" __global__ __attribute__((intel_reqd_sub_group_size(32))) void KERNEL_NAME(const Args args)
 
 constexpr int WAVE = 32;
 

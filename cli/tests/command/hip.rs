@@ -1,0 +1,93 @@
+//! `--device hip`: on the simulated GPU, and with each part of ROCm missing.
+
+use std::{
+    env,
+    io::{self, Write},
+};
+
+use super::*;
+
+/// Not `eprintln`, which the test harness hides.
+fn skip<T>(why: &str) -> Option<T> {
+    let _ = writeln!(io::stderr(), "SKIPPED {why}");
+    None
+}
+
+/// The command on a device of `backend-hip/simulator/run`.
+fn simulated(device: &str, words: &str) -> Option<Command> {
+    if !cfg!(target_arch = "x86_64") || Command::new("clang++-22").arg("--version").output().is_err() {
+        return skip("a test on the simulated AMD GPU, which needs clang++-22 on x86-64");
+    }
+    let (inner, mut command) = (castiron(words), Command::new(fixtures().join("../backend-hip/simulator/run")));
+    command.current_dir(fixtures()).arg(device).arg(inner.get_program()).args(inner.get_args());
+    Some(command)
+}
+
+/// Real installations, each a folder or the one library of ROCm 5.2.
+fn installations() -> Vec<PathBuf> {
+    let list = env::var_os("CASTIRON_TEST_ROCM").or_else(|| skip("a test with ROCm: set CASTIRON_TEST_ROCM"));
+    list.iter().flat_map(env::split_paths).collect()
+}
+
+#[test]
+fn a_simulated_gpu_generates_the_tokens_of_the_cpu() {
+    let words = |device| format!("run {MODEL} furnace --temp 0 -n 12 --device {device}");
+    let on_cpu = json_lines(&mut castiron(&words("cpu")))[0]["tokens"].take();
+    assert!(on_cpu.as_array().unwrap().len() > 1);
+    for (device, rocm) in [("gfx1030", "5"), ("gfx1100", "6"), ("gfx1201", "7"), ("gfx942", "6")] {
+        let Some(mut command) = simulated(device, &words("hip")) else { return };
+        let found = json_lines(command.env("HIP_SIMULATOR_ROCM", rocm)).remove(0);
+        assert_eq!((&found["tokens"], &found["device"]), (&on_cpu, &"hip:0".into()), "{device}");
+    }
+}
+
+#[test]
+fn a_gpu_is_listed_and_chosen_unless_its_kernels_cannot_be_compiled() {
+    let check = "check --filter op/softmax/33";
+    let Some(mut listing) = simulated("gfx942", "devices") else { return };
+    assert!(succeed(&mut listing).0.contains("hip:0   Simulated GPU, gfx942, 8.0 GiB\ncpu"));
+    let hidden = ("CUDA_VISIBLE_DEVICES", "");
+    let run = |device, words| succeed(simulated(device, words).unwrap().envs([hidden]));
+    assert!(run("gfx1030", check).0.starts_with("hip:0"));
+    for (device, cause) in [("gfx1310", "does not know gfx1310"), ("gfx803", "from gfx900 on")] {
+        assert!(run(device, "devices").0.contains(cause));
+        assert!(run(device, check).0.starts_with("cpu"));
+        refuse(&mut simulated(device, &format!("run {MODEL} the --device hip")).unwrap(), &[cause]);
+    }
+    refuse(&mut simulated("gfx1030", "check --device hip:1").unwrap(), &["hip:1", "hip:0"]);
+    refuse(&mut simulated("gfx1030", "check --device hip --gpu-tier sm_80").unwrap(), &["sm_80", "portable"]);
+}
+
+#[test]
+fn an_absent_or_broken_library_is_named() {
+    let folder = tempfile::tempdir().unwrap();
+    let run = || castiron(&format!("run {MODEL} the --device hip"));
+    refuse(run().env("CASTIRON_HIP", folder.path()), &["hip:0", "HIP runtime", "CASTIRON_HIP"]);
+    refuse(run().env("CASTIRON_HIP", fixtures().join(MODEL)), &["HIP runtime", MODEL]);
+    let mut compile = castiron(&format!("compile {MODEL} --target gfx1100 --out"));
+    refuse(compile.arg(folder.path()).env("CASTIRON_HIPRTC", folder.path()), &["hipRTC", "CASTIRON_HIPRTC"]);
+}
+
+#[test]
+fn a_real_runtime_says_that_it_has_no_gpu() {
+    for rocm in installations() {
+        let with_no_gpu = |words: &str| {
+            let mut command = castiron(words);
+            command.env("CASTIRON_HIP", &rocm).env("HIP_VISIBLE_DEVICES", "-1");
+            command
+        };
+        refuse(&mut with_no_gpu(&format!("run {MODEL} the --device hip")), &["the HIP runtime sees no GPU"]);
+        assert!(succeed(&mut with_no_gpu("devices")).0.contains("\nHIP runtime "));
+    }
+}
+
+#[test]
+fn a_real_compiler_is_not_asked_for_an_architecture_that_would_end_the_process() {
+    let folder = tempfile::tempdir().unwrap();
+    for rocm in installations() {
+        let mut compile = castiron(&format!("compile {MODEL} --target gfx1310 --out"));
+        refuse(compile.arg(folder.path()).env("CASTIRON_HIPRTC", &rocm), &["hipRTC", "does not know gfx1310"]);
+        let Some(mut run) = simulated("gfx1310", &format!("run {MODEL} the --device hip")) else { continue };
+        refuse(run.env("HIP_SIMULATOR_HIPRTC", &rocm), &["hipRTC", "does not know gfx1310"]);
+    }
+}
