@@ -42,10 +42,10 @@ impl Hiprtc {
         let library = open_library(path)?;
         let (mut major, mut minor) = (0, 0);
         call_library!(library, "hiprtcVersion", (&raw mut major => *mut i32, &raw mut minor => *mut i32))?;
-        // Some link to comgr. Others open it by name later, and then get the one that is loaded here.
-        let beside = COMGR_NAMES.map(|name| path.with_file_name(name));
-        let others = beside.into_iter().chain(COMGR_NAMES.map(PathBuf::from));
-        let mut candidates = [library].into_iter().chain(others.filter_map(|path| open_library(&path).ok()));
+        // Some link to comgr. Others open it by name later, and get the first of that name that the process loaded.
+        let beside = COMGR_NAMES.into_iter().filter(|name| open_library(&path.with_file_name(name)).is_ok());
+        let by_name = beside.chain(COMGR_NAMES).filter_map(|name| open_library(name.as_ref()).ok());
+        let mut candidates = [library].into_iter().chain(by_name);
         let known = candidates.find_map(|comgr| architectures(comgr).ok()).ok_or("it lacks libamd_comgr")?;
         match architecture {
             Some(wanted) if !known.iter().any(|name| name == wanted) => Err(format!("it does not know {wanted}")),

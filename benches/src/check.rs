@@ -25,9 +25,9 @@ pub fn cases(filters: &[String], large: bool) -> Result<Vec<Case>> {
     Ok(cases)
 }
 
-/// What the table compiles, under the same `filters`.
-pub fn graphs(filters: &[String]) -> Result<Vec<(Graph, CacheType)>> {
-    let trials = cases(filters, false)?.into_iter().map(|case| case.build());
+/// What the cases compile.
+pub fn graphs(cases: &[Case]) -> Result<Vec<(Graph, CacheType)>> {
+    let trials = cases.iter().map(Case::build);
     Ok(trials.map(|trial| trial.map(|trial| (trial.graph, trial.limits.cache_type))).collect::<Result<_, _>>()?)
 }
 

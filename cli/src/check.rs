@@ -6,11 +6,36 @@ use castiron_bench::check;
 
 use crate::{Result, loading::DeviceArgs, terminal};
 
+/// Neighbours in the table use the same kernels, so a share takes them in runs of this many.
+const RUN_OF_CASES: usize = 4;
+
 #[derive(clap::Args)]
-pub struct Args {
+pub struct Selection {
     /// Only the cases with one of these in their names, such as matmul/Q4_K
     #[arg(long, value_name = "SUBSTRING,..", value_delimiter = ',')]
     filter: Vec<String>,
+    /// Only one of several shares of the cases, each drawn from the whole table: 2/4 is the second of four
+    #[arg(long, value_name = "I/N", value_parser = share)]
+    share: Option<(usize, usize)>,
+}
+
+impl Selection {
+    pub fn cases(&self, large: bool) -> Result<Vec<check::Case>> {
+        let (index, shares) = self.share.unwrap_or((1, 1));
+        let all = check::cases(&self.filter, large)?.into_iter().enumerate();
+        Ok(all.filter(|(place, _)| place / RUN_OF_CASES % shares + 1 == index).map(|(_, case)| case).collect())
+    }
+}
+
+fn share(text: &str) -> std::result::Result<(usize, usize), &'static str> {
+    let numbers = text.split_once('/').and_then(|(index, shares)| index.parse().ok().zip(shares.parse().ok()));
+    numbers.filter(|(index, shares)| (1..=*shares).contains(index)).ok_or("write I/N, with I from 1 to N")
+}
+
+#[derive(clap::Args)]
+pub struct Args {
+    #[command(flatten)]
+    selection: Selection,
     /// Run the cases whose indices pass 32 bits instead, which need gigabytes of memory
     #[arg(long)]
     large: bool,
@@ -25,7 +50,7 @@ pub struct Args {
 }
 
 pub fn main(args: Args) -> Result {
-    let (cases, device) = (check::cases(&args.filter, args.large)?, args.device.open()?);
+    let (cases, device) = (args.selection.cases(args.large)?, args.device.open()?);
     let jobs = args.jobs.unwrap_or(if args.large { NonZeroUsize::MIN } else { check::default_jobs(&device) });
     let (bar, total) = (terminal::bar("{pos}/{len} cases"), cases.len() as u64);
     let (mut done, mut passed, mut failed) = (0, 0, 0);

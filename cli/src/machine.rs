@@ -10,6 +10,7 @@ use castiron::{
 
 use crate::{
     Result,
+    check::Selection,
     loading::{self, TypeArgs},
     terminal,
 };
@@ -42,13 +43,13 @@ pub fn devices() -> Result {
 #[derive(clap::Args)]
 pub struct CompileArgs {
     /// A model, named as for `run` [default: the cases of `check`]
+    #[arg(conflicts_with_all = ["filter", "share"])]
     model: Option<PathBuf>,
     /// GPU architectures: sm_75, sm_80, sm_89, sm_90a, sm_120, gfx942, gfx1100 and so on
     #[arg(long, required = true, value_name = "TARGET,..", value_delimiter = ',')]
     target: Vec<String>,
-    /// Only the cases of `check` with one of these in their names
-    #[arg(long, value_name = "SUBSTRING,..", value_delimiter = ',', conflicts_with = "model")]
-    filter: Vec<String>,
+    #[command(flatten)]
+    selection: Selection,
     /// A folder to ship, and to name in CASTIRON_KERNEL_CACHE there [default: the kernel cache]
     #[arg(long, value_name = "DIR")]
     out: Option<PathBuf>,
@@ -64,7 +65,7 @@ pub fn compile(args: CompileArgs) -> Result {
     let options = Options { kernel_cache, gpu_tier: args.gpu_tier, quantize, ..Options::default() };
     let graphs = match args.model {
         Some(model) => vec![(castiron::load_graph(model, &options, loading::progress())?, cache_type)],
-        None => castiron_bench::check::graphs(&args.filter)?,
+        None => castiron_bench::check::graphs(&args.selection.cases(false)?)?,
     };
     for target in args.target {
         let compile = if target.starts_with("gfx") { hip::compile } else { cuda::compile };

@@ -15,6 +15,7 @@ type Texts = *const *const c_char;
 
 /// Calls a function of a `libloading::Library` that gives zero for success. The caller vouches for the arguments' types,
 /// and that each pointer outlives the call.
+#[doc(hidden)]
 #[macro_export]
 macro_rules! call_library {
     ($library:expr, $name:expr, ($($argument:expr => $type:ty),*)) => {{

@@ -122,8 +122,8 @@ fn hiprtc_compiles_them() {
     };
     let folder = tempfile::tempdir().unwrap();
     let options = castiron_hip::Options { cache: Some(folder.path().into()), ..device::hip_options() };
-    for target in targets.split(',') {
+    for target in targets.split(' ') {
         castiron_hip::compiler(target, &options).unwrap().store(&[narrow_kernel(), shuffles_kernel()]).unwrap();
     }
-    assert_eq!(folder.path().read_dir().unwrap().count(), 2 * targets.split(',').count());
+    assert_eq!(folder.path().read_dir().unwrap().count(), 2 * targets.split(' ').count());
 }

@@ -59,6 +59,22 @@ fn a_gpu_is_listed_and_chosen_unless_its_kernels_cannot_be_compiled() {
 }
 
 #[test]
+fn shares_of_the_table_hold_each_case_once() {
+    let names = |share: &str| {
+        let (text, _) = succeed(&mut castiron(&format!("check --device cpu -v --filter op/ --share {share}")));
+        let names = text.lines().filter_map(|line| line.split_once(": ok").map(|(name, _)| name.to_owned()));
+        names.collect::<Vec<_>>()
+    };
+    let (mut all, mut shared) = (names("1/1"), [names("1/2"), names("2/2")].concat());
+    all.sort();
+    shared.sort();
+    assert!(all.len() > 8 && all == shared);
+    for share in ["0/2", "3/2", "1/0", "1"] {
+        assert_eq!(castiron(&format!("check --share {share}")).output().unwrap().status.code(), Some(2));
+    }
+}
+
+#[test]
 fn an_absent_or_broken_library_is_named() {
     let folder = tempfile::tempdir().unwrap();
     let run = || castiron(&format!("run {MODEL} the --device hip"));
