@@ -68,7 +68,7 @@ impl Default for Settings {
             top_logprobs: 0,
             ignore_end: false,
             reuse_prefix: true,
-            speculate: false,
+            speculate: true,
         }
     }
 }

@@ -3,7 +3,7 @@
 mod flash;
 
 use castiron_graph::{
-    Attention, CacheType, Error, Limits, PAGE_POSITIONS, Result,
+    Attention, CacheType, EXACT_ROWS, Error, Limits, PAGE_POSITIONS, Result,
     fusion::{AttentionStage, Keys},
 };
 pub use flash::{DecodeKernel, FlashAttention, PromptKernel};
@@ -145,7 +145,7 @@ impl dyn AttentionKernels {
     pub(crate) fn most_splits(&self, limits: &Limits, multiprocessors: usize) -> usize {
         let (position, mut work) = (limits.context.next_multiple_of(PAGE_POSITIONS) - 1, AttentionWork::default());
         self.divide(SpanInfo { rows: 1, position, ..SpanInfo::default() }, multiprocessors, &mut work);
-        limits.sequences.min(limits.rows) * work.splits.len()
+        limits.sequences.max(EXACT_ROWS).min(limits.rows) * work.splits.len()
     }
 }
 
@@ -156,4 +156,7 @@ pub struct AttentionWork {
     pub splits: Vec<Split>,
     /// Of the other spans.
     pub query_blocks: Vec<QueryBlock>,
+    /// Whether some splits are of rows of a [stepwise](castiron_graph::Span::stepwise) span, and so read what the step
+    /// itself stores.
+    pub is_stepwise: bool,
 }

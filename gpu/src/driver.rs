@@ -87,6 +87,8 @@ pub struct Launch {
     pub threads: usize,
     /// Dynamic shared memory for each block.
     pub shared_bytes: usize,
+    /// Whether it may start before the launch ahead of it has ended.
+    pub may_overlap: bool,
     /// Its one argument, a struct of [`args`](crate::args).
     pub args: Box<dyn Any>,
 }
@@ -94,7 +96,7 @@ pub struct Launch {
 impl Launch {
     /// A launch with no dynamic shared memory.
     pub fn new(kernel: KernelId, blocks: [usize; 2], threads: usize, args: impl Any) -> Self {
-        Self { kernel, blocks, threads, shared_bytes: 0, args: Box::new(args) }
+        Self { kernel, blocks, threads, shared_bytes: 0, may_overlap: true, args: Box::new(args) }
     }
 }
 

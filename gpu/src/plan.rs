@@ -87,7 +87,7 @@ impl GpuPlan {
             promised_choices: 0,
         };
         if plan.program.signature.vocabulary.is_some() {
-            let work = AttentionWork { splits: vec![args::Split::default()], query_blocks: Vec::new() };
+            let work = AttentionWork { splits: vec![args::Split::default()], ..AttentionWork::default() };
             let work = vec![work; plan.program.attentions.len()];
             for rows in buckets(limits.sequences.min(limits.rows).min(limits.outputs)) {
                 for ending in [Ending::Choices, Ending::ShapedChoices] {
@@ -115,8 +115,9 @@ impl GpuPlan {
 
     /// The first launch of a step waits for the whole of its description, so that later ones may read it early.
     fn launch(&self, index: usize, launch: &Launch) -> Result<()> {
+        let is_early = index > 0 && launch.may_overlap;
         // SAFETY: launches come from this plan's program and workspace, for a step that was checked against its limits.
-        unsafe { self.driver.launch(&self.stream, &self.functions[launch.kernel.0], launch, index > 0) }
+        unsafe { self.driver.launch(&self.stream, &self.functions[launch.kernel.0], launch, is_early) }
     }
 
     /// Where a step's choices and its `out_of_range` go.

@@ -67,6 +67,7 @@ impl Description {
         for work in &mut self.work {
             work.splits.clear();
             work.query_blocks.clear();
+            work.is_stepwise = false;
         }
         for span in &step.spans {
             let rows = span.input.rows(program.signature.input_width);
@@ -100,7 +101,14 @@ impl Description {
                 row: (info.row + row) as i32,
             }));
             for ((_, kernels), work) in program.attentions.iter().zip(&mut self.work) {
-                kernels.divide(info, multiprocessors, work);
+                if !span.stepwise || rows == 1 {
+                    kernels.divide(info, multiprocessors, work);
+                    continue;
+                }
+                work.is_stepwise = true;
+                for (row, position) in (info.row..info.row + rows).zip(span.position..) {
+                    kernels.divide(SpanInfo { row, rows: 1, position, ..info }, multiprocessors, work);
+                }
             }
         }
         self.rows.resize(size.rows, RowInfo::default());

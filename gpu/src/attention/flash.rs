@@ -106,17 +106,21 @@ impl AttentionKernels for FlashAttention {
 
     fn launches(&self, args: AttentionArgs, work: &AttentionWork, context: &Context) -> Vec<Launch> {
         let (mut launches, rows) = (Vec::new(), args.output.rows as usize);
+        let store = || self.store.map(|store| store.launch([rows, 1], args));
+        launches.extend(work.is_stepwise.then(store).flatten());
         if !work.splits.is_empty() {
             let DecodeKernel { id, threads, shared_bytes, blocks_per_multiprocessor, .. } = self.decode;
             // Twice the blocks load while others join their sums, but leave no room for the next launch.
             let crowded = rows * self.blocks_per_split() > context.multiprocessors;
             let blocks = context.multiprocessors * blocks_per_multiprocessor * if crowded { 2 } else { 1 };
-            launches.push(Launch { shared_bytes, ..Launch::new(id, [blocks, 1], threads, args) });
+            // It reads the cache before it waits for the launch ahead.
+            let may_overlap = launches.is_empty();
+            launches.push(Launch { shared_bytes, may_overlap, ..Launch::new(id, [blocks, 1], threads, args) });
         }
         if !work.query_blocks.is_empty() {
             let PromptKernel { id, threads, shared_bytes, .. } = self.prompt;
             let blocks = [work.query_blocks.len() * self.shape.kv_heads, 1];
-            launches.extend(self.store.map(|store| store.launch([rows, 1], args)));
+            launches.extend(store());
             launches.push(Launch { shared_bytes, ..Launch::new(id, blocks, threads, args) });
         }
         launches

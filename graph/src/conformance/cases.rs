@@ -13,6 +13,7 @@ mod large;
 mod matmul;
 mod ops;
 mod range;
+mod stepwise;
 mod transformer;
 
 use super::{Case, Trial, random_rows, span};
@@ -33,6 +34,7 @@ pub fn ordinary() -> Vec<Case> {
         attention_layers::add,
         range::add,
         choice::add,
+        stepwise::add,
         delta_net::add,
         experts::add,
         transformer::add,
