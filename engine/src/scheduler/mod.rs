@@ -1,6 +1,8 @@
 //! Decides what each step holds. It knows no device: steps go out and their results come back.
 //!
-//! A step is either one chunk of one prompt, or one row of every decoding job, with any guesses. The two kinds take turns.
+//! A step is either one chunk of one prompt, or one row of every decoding job, with any guesses. Prompts get about a
+//! whole chunk's time between steps of decoding. Only in a crowd, where no job is promised its solo bits, do several
+//! share a step.
 //!
 //! A job brings all of its tokens, and computes those that the cache does not have. So nothing but running jobs has to
 //! stay in the cache, and each of those is sure of its memory: of pages by the banker's algorithm, and of window pages
@@ -19,7 +21,7 @@ use std::{collections::VecDeque, mem, time::Instant};
 
 use cache::Cache;
 pub(crate) use cache::common_len;
-use castiron_graph::{EXACT_ROWS, Error, Limits, Result, Step, StepOutput};
+use castiron_graph::{EXACT_ROWS, Error, Limits, PAGE_POSITIONS, Readback, Result, Step, StepOutput};
 pub(crate) use history::Layers;
 use job::{Job, Mask};
 pub(crate) use order::{Command, Generation, Goal, Marks, Order, Reuse};
@@ -31,6 +33,8 @@ use crate::{Finish, events::Event};
 const STEPS_IN_FLIGHT: usize = 2;
 /// With more jobs than this decoding, the few rows left for guesses are not worth a wait between steps.
 const MOST_GUESSING: usize = EXACT_ROWS / 2;
+/// A step with fewer rows takes about as long as one with these, since it reads the same weights.
+const LEAST_PROMPT_COST: usize = 128;
 
 /// Whose a span in flight is.
 struct Ticket {
@@ -44,6 +48,7 @@ struct Ticket {
 struct Batch {
     step: Step,
     tickets: Vec<Ticket>,
+    rows: usize,
     outputs: usize,
     /// Slots of state that its spans read and do not write.
     states_read: Vec<Lease>,
@@ -58,7 +63,8 @@ pub(crate) struct Scheduler {
     /// Oldest first, and at most `limits.sequences`.
     running: Vec<Job>,
     in_flight: VecDeque<Vec<Ticket>>,
-    prompts_turn: bool,
+    /// The cost of the prompts since the last step of decoding, in rows.
+    prompt_rows: usize,
     /// A job found no pages, so newcomers must not take those that come free.
     starved: bool,
 }
@@ -72,7 +78,7 @@ impl Scheduler {
             waiting: VecDeque::new(),
             running: Vec::new(),
             in_flight: VecDeque::new(),
-            prompts_turn: true,
+            prompt_rows: 0,
             starved: false,
         }
     }
@@ -120,7 +126,7 @@ impl Scheduler {
         if !mem::take(&mut self.starved) || !self.is_busy() {
             self.admit();
         }
-        let decode_first = !self.prompts_turn;
+        let decode_first = self.prompt_rows >= self.limits.rows;
         self.gather(decode_first).or_else(|| self.gather(!decode_first))
     }
 
@@ -175,12 +181,14 @@ impl Scheduler {
         }
     }
 
-    /// Starts waiting jobs, as far as the first with a prompt to read: the next may find that prompt in the cache.
+    /// Starts waiting jobs as late as it can, since each may find an earlier one's prompt in the cache.
     fn admit(&mut self) {
-        let is_reading = |job: &Job| !job.is_decoding() && !job.is_all_submitted();
-        while self.running.len() < self.limits.sequences && !self.running.iter().any(is_reading) {
+        while self.running.len() < self.limits.sequences {
             let is_free = |job: &Job| job.owner().is_none() || self.running.iter().all(|j| j.owner() != job.owner());
             let Some(index) = self.waiting.iter().position(is_free) else { return };
+            if !self.is_due(&self.waiting[index]) {
+                return;
+            }
             let found = self.cache.find(&self.waiting[index], &self.running);
             if !self.can_hold(&self.waiting[index], found.history.len) {
                 return;
@@ -195,6 +203,17 @@ impl Scheduler {
                 self.running.push(job);
             }
         }
+    }
+
+    /// Whether the next step of prompts has room for more, and will not compute a page that this job could use.
+    fn is_due(&self, job: &Job) -> bool {
+        let mut reading = self.running.iter().filter(|other| !other.is_decoding() && !other.is_all_submitted());
+        let mut rows = 0;
+        reading.all(|other| {
+            rows += other.tokens().len() - other.history.len;
+            let is_alike = common_len(job.reusable(), other.tokens()) >= other.history.len + PAGE_POSITIONS;
+            self.is_crowded() && rows < self.limits.rows && !is_alike
+        })
     }
 
     /// Whether every job could still end if this one held `positions`. A shared page counts for each that holds it.
@@ -216,10 +235,7 @@ impl Scheduler {
         if decoding {
             self.decode(&ready, &mut batch);
         } else {
-            ready.into_iter().any(|index| {
-                let end = self.running[index].chunk_end(&self.limits, &self.layers);
-                self.add_span(index, end, &mut batch)
-            });
+            self.read_prompts(&ready, &mut batch);
         }
         if batch.tickets.is_empty() {
             return None;
@@ -227,8 +243,25 @@ impl Scheduler {
         // Only now, as a page that one span still reads must not go to another in the same step.
         self.running.iter_mut().for_each(|job| job.history.slide(job.settled(), &self.layers));
         self.in_flight.push_back(batch.tickets);
-        self.prompts_turn = decoding;
+        self.prompt_rows =
+            if decoding { 0 } else { self.prompt_rows.saturating_add(batch.rows.max(LEAST_PROMPT_COST)) };
         Some(batch.step)
+    }
+
+    fn read_prompts(&mut self, ready: &[usize], batch: &mut Batch) {
+        for &index in ready {
+            let job = &self.running[index];
+            let end = job.chunk_end(&self.limits, &self.layers);
+            let may_join = self.is_crowded() && [batch.step.readback, job.readback()] == [Readback::Choices; 2];
+            if batch.rows > 0 && !(may_join && batch.rows + end - job.history.len <= self.limits.rows) {
+                return;
+            }
+            self.add_span(index, end, batch);
+        }
+    }
+
+    fn is_crowded(&self) -> bool {
+        (self.running.len() + self.waiting.len()).min(self.limits.sequences) > EXACT_ROWS
     }
 
     /// If one job needs the host to see its last token, all wait for that, lest they part into steps that take turns.
@@ -272,6 +305,7 @@ impl Scheduler {
         let span = job.take_span(end, state, batch.outputs);
         job.marks_in(span.position..end).for_each(|mark| self.cache.keep(job, mark));
         batch.tickets.push(Ticket { job: job.id(), outputs: span.outputs, is_last: job.is_all_submitted() });
+        batch.rows += end - span.position;
         batch.outputs += span.outputs;
         batch.step.readback = job.readback();
         batch.step.spans.push(span);

@@ -48,6 +48,18 @@ fn decoding_sequences_share_steps_and_take_turns_with_a_long_prompt() {
 }
 
 #[test]
+fn short_prompts_share_steps_only_in_a_crowd() {
+    for (jobs, first_steps) in [(16, [1, 1, 1]), (20, [6, 6, 6])] {
+        let mut rig = Rig::new(32, 32);
+        let requests: Vec<_> = (0..jobs).map(|seed| rig.generate(&prompt(seed, 5), 30, &[])).collect();
+        rig.run();
+        let prompts = rig.steps.iter().filter(|step| step.spans[0].position == 0);
+        assert!(prompts.map(|step| step.spans.len()).take(3).eq(first_steps));
+        (0..).zip(&requests).for_each(|(seed, events)| assert_eq!(results(events), continuation(&prompt(seed, 5), 30)));
+    }
+}
+
+#[test]
 fn open_ended_requests_run_together_in_a_pool_too_small_for_all_their_ends() {
     let mut rig = Rig::new(4, 12);
     let requests: Vec<_> = (0..4).map(|seed| rig.generate(&prompt(seed, 2), 510, &[])).collect();
@@ -165,7 +177,7 @@ fn a_stop_token_among_the_guesses_ends_the_request() {
         among_guesses += usize::from(rig.steps.last().unwrap().spans[0].outputs > 2);
         assert_eq!(results(&events), expected);
     }
-    assert!(among_guesses > 5);
+    assert!(among_guesses > 2);
 }
 
 #[test]

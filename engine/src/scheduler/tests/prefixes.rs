@@ -69,7 +69,9 @@ fn any_mix_of_forks_turns_and_cancellations_gives_the_solo_results() {
         seed = seed.wrapping_mul(6_364_136_223_846_793_005).wrapping_add(1);
         (seed >> 33) as usize % bound
     };
-    for (layers, (jobs, pages, spare)) in MODELS.into_iter().flat_map(|all| [(all, (3, 6, 0)), (all, (4, 20, 5))]) {
+    for (layers, (jobs, pages, spare)) in
+        MODELS.into_iter().flat_map(|all| [(all, (3, 6, 0)), (all, (4, 20, 5)), (all, (18, 60, 1))])
+    {
         let (mut rig, mut texts, mut requests) = (Rig::of(layers, jobs, pages, spare), vec![prompt(0, 70)], Vec::new());
         for id in 0..120 {
             let mut turns = texts[texts.len() - 1 - below(texts.len().min(6))].clone();
@@ -83,7 +85,7 @@ fn any_mix_of_forks_turns_and_cancellations_gives_the_solo_results() {
             let (expected, events) =
                 (continuation(&tokens, count), rig.start(&tokens, Reuse::Any(marks), generation(count, &[])));
             texts.extend([turns, [&tokens[..], &expected].concat()]);
-            (0..below(70)).for_each(|_| _ = rig.turn());
+            (0..below(70) / if jobs > 16 { 30 } else { 1 }).for_each(|_| _ = rig.turn());
             match below(5) {
                 0 => rig.scheduler.handle(Command::Cancel { job: id }),
                 _ => requests.push((events, expected)),

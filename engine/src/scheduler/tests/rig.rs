@@ -148,7 +148,11 @@ impl Rig {
         let rows: usize = step.spans.iter().map(|span| span.input.rows(1)).sum();
         assert!(rows <= limits.rows && results.len() <= limits.outputs && step.spans.len() <= limits.sequences);
         assert!(rows <= EXACT_ROWS || step.spans.iter().all(|span| !span.stepwise));
-        assert!(step.spans.len() == 1 || step.spans.iter().all(|span| span.stepwise || span.input.rows(1) == 1));
+        assert!(
+            step.spans.len() == 1
+                || limits.sequences > EXACT_ROWS
+                || step.spans.iter().all(|span| span.stepwise || span.input.rows(1) == 1)
+        );
         let mut output = StepOutput::default();
         match step.readback {
             Readback::Values => output.values.extend(results.iter().map(|&token| token as f32)),

@@ -1,5 +1,9 @@
 //! The library on the tiny models, on the CPU and on a GPU if there is one.
 
+mod families;
+mod limits;
+mod sampling;
+
 use std::{
     fs,
     io::{self, Write},
@@ -8,6 +12,9 @@ use std::{
 };
 
 use castiron::{Choice, DeviceChoice, Error, Finish, Message, Model, Options, Reply, Settings, WeightType};
+use families::*;
+use limits::*;
+use sampling::*;
 use serde_json::{Value, from_value};
 
 fn fixture(path: &str) -> PathBuf {
@@ -37,9 +44,32 @@ fn generate(model: &Model, prompt: &[u32], settings: &Settings) -> Vec<Choice> {
     model.generate(prompt, settings).unwrap().collect::<Result<_, _>>().unwrap()
 }
 
+fn ids(choices: &[Choice]) -> Vec<u32> {
+    choices.iter().map(|choice| choice.token).collect()
+}
+
+/// A copy of a folder of safetensors, each of which `change` is shown by its name.
+fn copy_of(name: &str, change: impl Fn(&str, &mut [u8])) -> tempfile::TempDir {
+    let folder = tempfile::tempdir().unwrap();
+    for entry in fs::read_dir(fixture(name)).unwrap() {
+        let (path, mut bytes) = entry.map(|entry| (entry.path(), fs::read(entry.path()).unwrap())).unwrap();
+        if path.extension().unwrap() == "safetensors" {
+            let data = 8 + u64::from_le_bytes(bytes[..8].try_into().unwrap()) as usize;
+            let header: serde_json::Map<_, _> = serde_json::from_slice(&bytes[8..data]).unwrap();
+            for (name, tensor) in header {
+                if let Ok([start, end]) = from_value::<[usize; 2]>(tensor["data_offsets"].clone()) {
+                    change(&name, &mut bytes[data + start..data + end]);
+                }
+            }
+        }
+        fs::write(folder.path().join(path.file_name().unwrap()), bytes).unwrap();
+    }
+    folder
+}
+
 fn assert_matches(model: &Model, mut reply: Reply, expected: &Value, finish: Finish) {
     let text = reply.text().unwrap();
-    let tokens: Vec<_> = reply.choices().iter().map(|choice| choice.token).collect();
+    let tokens = ids(reply.choices());
     assert_eq!(reply.prompt_tokens(), from_value::<Vec<u32>>(expected["prompt_tokens"].clone()).unwrap());
     assert_eq!(tokens, from_value::<Vec<u32>>(expected["tokens"].clone()).unwrap());
     assert_eq!(text, model.tokenizer().decode(&tokens));
@@ -116,6 +146,13 @@ macro_rules! on_each_device {
 }
 
 on_each_device!(
+    a_request_has_the_same_bits_alone_among_others_and_with_speculation,
+    a_second_turn_reads_only_its_new_tokens,
+    a_sequence_goes_back_past_its_window_or_state,
+    penalties_count_every_token_as_a_sampler_on_the_logits_does,
+    a_mask_applies_before_a_narrow_top_p,
+    a_long_prompt_can_be_cancelled_and_the_model_goes_on,
+    a_load_that_cannot_fit_gives_the_bytes_needed_and_free,
     greedy_tokens_equal_transformers,
     requests_from_many_threads_have_the_bits_of_their_solo_runs,
     a_dropped_or_unread_request_holds_up_no_other,
@@ -194,18 +231,11 @@ fn bad_requests_are_refused_before_they_reach_a_step() {
 
 #[test]
 fn nan_in_the_output_matrix_is_an_error_and_no_token() {
-    let folder = tempfile::tempdir().unwrap();
-    for entry in fs::read_dir(fixture("llama-spm/hf")).unwrap() {
-        let (path, mut bytes) = entry.map(|entry| (entry.path(), fs::read(entry.path()).unwrap())).unwrap();
-        if path.extension().unwrap() == "safetensors" {
-            let data = 8 + u64::from_le_bytes(bytes[..8].try_into().unwrap()) as usize;
-            let header: Value = serde_json::from_slice(&bytes[8..data]).unwrap();
-            if let Some(offset) = header["lm_head.weight"]["data_offsets"][0].as_u64() {
-                bytes[data + offset as usize..][..2].fill(0xff);
-            }
+    let folder = copy_of("llama-spm/hf", |name, bytes| {
+        if name == "lm_head.weight" {
+            bytes[..2].fill(0xff);
         }
-        fs::write(folder.path().join(path.file_name().unwrap()), bytes).unwrap();
-    }
+    });
     let model = Model::load(folder.path(), &Options { device: DeviceChoice::Cpu, ..Options::default() }).unwrap();
     let mut tokens = model.generate(&[1], &Settings::default()).unwrap();
     assert!(matches!(tokens.next(), Some(Err(Error::NotFinite))));
