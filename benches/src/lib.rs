@@ -8,6 +8,7 @@ pub mod matmul;
 mod meter;
 mod op;
 pub mod perplexity;
+pub mod text;
 pub mod throughput;
 mod work;
 
@@ -37,6 +38,9 @@ pub enum Error {
     /// A measurement that makes no sense, or does not fit.
     #[error("{0}")]
     Request(String),
+    /// A reply that should have been the same as before.
+    #[error("a request gave other tokens than it did before, so it was not timed")]
+    Changed,
     /// A wrong result, whose speed would mean nothing.
     #[error("{case} is wrong, so it was not timed: its relative error is {error:.1e}, and {tolerance:.0e} is allowed")]
     Wrong {

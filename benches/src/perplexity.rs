@@ -105,7 +105,9 @@ pub fn run(model: &Model, text: &str, suite: &Suite, progress: &dyn Fn(u64, u64)
 /// The logits of a chunk's second half.
 fn logits(model: &Model, chunk: &[u32], batch: usize) -> Result<Vec<f32>> {
     let (mut sequence, mut logits) = (model.sequence(chunk.len()), Vec::new());
-    for tokens in chunk.chunks(batch) {
+    // A chunk that is long for RoPE is so throughout, which a first part that is short would not know.
+    let first = model.graph().long_after().filter(|&after| after < chunk.len()).map_or(0, |after| after + 1);
+    for tokens in [&chunk[..first]].into_iter().chain(chunk[first..].chunks(batch)) {
         let scored = (sequence.len() + tokens.len()).saturating_sub(chunk.len() / 2);
         logits.extend(sequence.logits(tokens, scored.min(tokens.len()))?);
     }

@@ -25,6 +25,8 @@ pub struct Suite {
     pub depths: Vec<usize>,
     /// Sequences that generate together.
     pub sequences: Vec<usize>,
+    /// How tokens are chosen. No sequence stops early or speculates.
+    pub sampling: Settings,
 }
 
 impl Suite {
@@ -90,11 +92,14 @@ pub fn run(model: &Model, suite: &Suite, meter: &Meter, report: &mut dyn FnMut(M
             sequence.feed(&tokens(model, index, sequence.len()..depth))?;
         }
         for prompt in tests(&suite.prompts) {
-            report(Measurement { prompt, ..measure(model, &mut sequences[..1], prompt, 1, meter)? });
+            report(Measurement { prompt, ..measure(model, &mut sequences[..1], prompt, 1, &suite.sampling, meter)? });
         }
         for generate in tests(&suite.generate) {
             for count in tests(&suite.sequences) {
-                report(Measurement { generate, ..measure(model, &mut sequences[..count], 1, generate, meter)? });
+                report(Measurement {
+                    generate,
+                    ..measure(model, &mut sequences[..count], 1, generate, &suite.sampling, meter)?
+                });
             }
         }
     }
@@ -121,13 +126,20 @@ fn open_sequences(model: &Model, suite: &Suite) -> Result<Vec<Sequence>> {
 }
 
 /// Times `steps` tokens from each sequence, the first of them after a prompt of `rows`.
-fn measure(model: &Model, sequences: &mut [Sequence], rows: usize, steps: usize, meter: &Meter) -> Result<Measurement> {
+fn measure(
+    model: &Model,
+    sequences: &mut [Sequence],
+    rows: usize,
+    steps: usize,
+    sampling: &Settings,
+    meter: &Meter,
+) -> Result<Measurement> {
     let (count, depth) = (sequences.len(), sequences[0].len());
     let prompts: Vec<_> = (0..count).map(|index| tokens(model, index, depth..depth + rows)).collect();
     let mut seconds = |steps| -> Result<f64> {
         // The last run may have pushed windows or states out of the cache.
         sequences.iter_mut().try_for_each(|sequence| sequence.feed(&[]))?;
-        let settings = Settings { ignore_end: true, speculate: false, ..Settings::greedy(steps) };
+        let settings = Settings { max_tokens: Some(steps), ignore_end: true, speculate: false, ..sampling.clone() };
         let start = Instant::now();
         let requests = sequences.iter().zip(&prompts).map(|(sequence, prompt)| sequence.generate(prompt, &settings));
         for request in requests.collect::<Result<Vec<_>, _>>()? {

@@ -1,13 +1,14 @@
 //! `castiron bench`
 
-use std::{num::NonZeroUsize, path::PathBuf};
+use std::{fs, num::NonZeroUsize, path::PathBuf};
 
-use castiron::{CacheType, Device, Options, WeightType};
-use castiron_bench::{Meter, attention, matmul, throughput};
+use castiron::{CacheType, Device, Options, Settings, WeightType};
+use castiron_bench::{Meter, attention, matmul, text, throughput};
 
 use crate::{
     Result,
     loading::{self, DeviceArgs, LoadArgs, MODEL_HELP},
+    sampling::SamplingArgs,
     terminal,
 };
 
@@ -30,17 +31,46 @@ pub struct Args {
     /// Sequences that generate together
     #[arg(long, value_name = "N,..", value_delimiter = ',', default_value = "1")]
     sequences: Vec<usize>,
-    /// The most prompt tokens in a step [default: 2048 on a GPU, 512 on the CPU]
+    /// The most prompt tokens in a step [default: 2048 on a GPU, or 4096 with experts; 512 on the CPU]
     #[arg(long, value_name = "N")]
     batch_size: Option<usize>,
     #[command(flatten)]
     timing: TimingArgs,
+    #[command(flatten)]
+    sampling: SamplingArgs,
     #[command(flatten)]
     load: LoadArgs,
 }
 
 #[derive(clap::Subcommand)]
 enum Op {
+    /// Time real requests, each streaming its text to a thread of its own
+    Text {
+        #[arg(help = MODEL_HELP)]
+        model: PathBuf,
+        /// Threads that ask at once
+        #[arg(long, value_name = "N,..", value_delimiter = ',', default_value = "1,8,32,128")]
+        readers: Vec<usize>,
+        /// The most tokens in each reply
+        #[arg(long, value_name = "N", default_value = "128")]
+        generate: NonZeroUsize,
+        /// Ask for a passage to be edited, and not for an essay
+        #[arg(long)]
+        edit: bool,
+        /// Ask what this file says
+        #[arg(long, value_name = "FILE", conflicts_with = "edit")]
+        prompt_file: Option<PathBuf>,
+        /// Whether to speculate; off,on times both
+        #[arg(long, value_name = "off|on,..", value_delimiter = ',', default_value = "off")]
+        #[arg(value_parser = clap::builder::BoolishValueParser::new(), hide_possible_values = true)]
+        speculate: Vec<bool>,
+        #[command(flatten)]
+        timing: TimingArgs,
+        #[command(flatten)]
+        sampling: SamplingArgs,
+        #[command(flatten)]
+        load: Box<LoadArgs>,
+    },
     /// Time a quantized matmul alone, with its weights out of cache
     Matmul {
         /// Weight types
@@ -111,8 +141,24 @@ impl TimingArgs {
     }
 }
 
+/// Greedy, with none of the model's own settings, so that only those that are given are timed.
+fn plain(tokens: usize) -> Settings {
+    Settings { top_k: Some(0), top_p: Some(1.0), min_p: Some(0.0), ..Settings::greedy(tokens) }
+}
+
 pub fn main(args: Args) -> Result {
     match args.op {
+        Some(Op::Text { model, readers, generate, edit, prompt_file, speculate, timing, sampling, load }) => {
+            let task = match prompt_file {
+                Some(path) => text::Task::Given(terminal::text(path.display(), fs::read(&path))?),
+                None if edit => text::Task::Edit,
+                None => text::Task::Write,
+            };
+            let suite = text::Suite { readers, task, settings: sampling.over(plain(generate.get())), speculate };
+            let model = loading::load(&model, &suite.options(load.options()))?;
+            let meter = TimingArgs { no_share: true, ..timing }.meter(model.device())?;
+            text::run(&model, &suite, &meter, &mut terminal::rows(timing.json))?;
+        }
         Some(Op::Matmul { types, shapes, rows, timing, device }) => {
             let (device, suite) = (device.open()?, matmul::Suite { types, shapes, rows });
             matmul::run(&device, &suite, &timing.meter(&device)?, &mut terminal::rows(timing.json))?;
@@ -123,7 +169,8 @@ pub fn main(args: Args) -> Result {
         }
         None => {
             let Args { prompt: prompts, generate, depth: depths, sequences, timing, .. } = args;
-            let suite = throughput::Suite { prompts, generate, depths, sequences };
+            let suite =
+                throughput::Suite { prompts, generate, depths, sequences, sampling: args.sampling.over(plain(1)) };
             let options = suite.options(Options { batch: args.batch_size, ..args.load.options() });
             let model = loading::load(&args.model.unwrap_or_default(), &options)?;
             throughput::run(&model, &suite, &timing.meter(model.device())?, &mut terminal::rows(timing.json))?;

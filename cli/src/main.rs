@@ -8,6 +8,7 @@ mod machine;
 mod perplexity;
 mod prompt;
 mod run;
+mod sampling;
 mod terminal;
 mod tokenize;
 

@@ -23,6 +23,29 @@ fn a_model_is_timed_at_each_depth_and_zero_leaves_a_test_out() {
 }
 
 #[test]
+fn windows_states_and_experts_are_timed_and_scored() {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    fs::write(&file, expected("raw")["prompt"].as_str().unwrap().repeat(4)).unwrap();
+    for family in ["mistral", "gemma4-e", "qwen3.5-moe", "phi3"] {
+        let words =
+            format!("families/{family}/hf --prompt 70 --generate 3 --depth 100 --sequences 5 --temp 1 --top-p 0.9");
+        assert_eq!(bench(&words, "tokens_per_second", &["prompt", "generate"]), json!([[70, 0], [0, 3]]));
+        let words = format!("perplexity families/{family}/hf --device cpu -c 100 --chunks 1 --batch 100,7 --reference");
+        let lines = json_lines(castiron(&words).arg(file.path()));
+        assert!(lines.len() == 2 && lines.iter().all(|line| line["kl"].as_f64().unwrap() < 1e-3), "{lines:?}");
+    }
+}
+
+#[test]
+fn text_streams_to_each_number_of_readers() {
+    let words = "text llama/model.gguf --readers 1,20 --generate 3 --speculate off,on";
+    assert_eq!(
+        bench(words, "tokens_per_second", &["readers", "speculate"]),
+        json!([[1, false], [1, true], [20, false], [20, true]])
+    );
+}
+
+#[test]
 fn matmul_is_checked_and_timed_for_each_type_and_row_count() {
     assert_eq!(
         bench("matmul --type Q4_K,f16 --shape 33x256 --rows 1,9", "microseconds", &["type", "shape", "rows"]),
