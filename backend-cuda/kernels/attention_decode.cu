@@ -20,7 +20,7 @@ __shared__ Staged<8> staged;
 
 // A warp's place in the block.
 struct Place {
-  u32 stream, slice;
+  const u32 warp = warp_index(), stream = warp / SLICES, slice = warp % SLICES;
 
   DEVICE u8* buffers() const { return memory + stream * STREAM_BYTES; }
   DEVICE u8* batch(Role role) const { return buffers() + slice * BUFFER_BYTES + role * BATCH_BYTES; }
@@ -152,7 +152,8 @@ struct Flash {
 };
 
 // Leaves each stream's partials in its buffers.
-DEVICE void attend(const Task& task, Place place) {
+DEVICE void attend(const Task& task) {
+  const Place place{};
   const Split& split = task.split;
   const auto start_fetch = [&](Role role, u32 page, int position) {
     if (position < split.end)
@@ -188,7 +189,6 @@ DEVICE void attend(const Task& task, Place place) {
 }
 
 KERNEL(AttentionArgs, THREADS, TIER >= 80 ? 2 : 1) {
-  const u32 warp = warp_index();
   int index = first_task(args);
   if (index < 0) {
     // An idle block keeps its place while the next launch lands, which would otherwise put two blocks on this SM.
@@ -196,10 +196,8 @@ KERNEL(AttentionArgs, THREADS, TIER >= 80 ? 2 : 1) {
     for (const u32 start = clock(); STARTS_EARLY && u32(clock()) - start < 3000;) __nanosleep(100);
   }
 #pragma unroll 1
-  for (; index >= 0; index -= gridDim.x) {
-    const Task task(args, opaque(index));
-    attend(task, {warp / SLICES, warp % SLICES});
-    task.finish<STREAMS, STREAM_BYTES, BATCH_POSITIONS>(staged, reinterpret_cast<Partial*>(memory));
-    __syncthreads();
+  while (index >= 0) {
+    attend(Task(args, index));
+    index = finish_task<STREAMS, STREAM_BYTES, BATCH_POSITIONS>(args, staged, reinterpret_cast<Partial*>(memory));
   }
 }

@@ -29,7 +29,7 @@ pub(crate) fn on_tensor_cores(target: Target, shape: AttentionShape, set: &mut K
         return None;
     }
     let (decode, prompt) = (Decode::fit(target, shape)?, Prompt::fit(target, shape)?);
-    Some(FlashAttention::new(shape, decode.kernel(shape, set), prompt.kernel(shape, set), set))
+    Some(FlashAttention::new(shape, decode.kernel(shape), prompt.kernel(shape, set), set))
 }
 
 struct Decode {
@@ -48,14 +48,12 @@ impl Decode {
         (streams > 0).then_some(Self { streams, slices, shared_bytes })
     }
 
-    fn kernel(self, shape: AttentionShape, set: &mut KernelSet) -> DecodeKernel {
-        let (threads, teams) = (self.streams * self.slices * 32, shape.group_heads().div_ceil(TEAM_HEADS));
-        let kernel = shape.kernel("attention_decode").constant("THREADS", threads).constant("TEAMS", teams);
+    fn kernel(self, shape: AttentionShape) -> DecodeKernel {
         DecodeKernel {
-            id: set.add(kernel.constant("SLICES", self.slices)),
-            threads,
+            kernel: shape.kernel("attention_decode").constant("SLICES", self.slices),
+            threads: self.streams * self.slices * 32,
             shared_bytes: self.shared_bytes,
-            teams,
+            teams: shape.group_heads().div_ceil(TEAM_HEADS),
             round_positions: self.streams * WARP_ROWS,
             blocks_per_multiprocessor: 1,
         }

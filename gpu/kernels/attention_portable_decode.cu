@@ -128,16 +128,14 @@ DEVICE void attend(const Task& task, Staged<TEAM_HEADS>& staged, Partial* of_hea
   __syncthreads();
 }
 
-KERNEL(AttentionArgs, THREADS, TEAM_HEADS* CHUNKS <= 4 ? 2 : 1) {
+KERNEL(AttentionArgs, THREADS) {
   __shared__ Staged<TEAM_HEADS> staged;
   __shared__ Partial partials[GROUPS][TEAM_HEADS];
   int index = first_task(args);
   if (index < 0) await_previous_launch();
 #pragma unroll 1
-  for (; index >= 0; index -= gridDim.x) {
-    const Task task(args, index);
-    attend(task, staged, partials[threadIdx.x / 32]);
-    task.finish<GROUPS, sizeof(partials[0]), BATCH_POSITIONS>(staged, partials[0]);
-    __syncthreads();
+  while (index >= 0) {
+    attend(Task(args, index), staged, partials[threadIdx.x / 32]);
+    index = finish_task<GROUPS, sizeof(partials[0]), BATCH_POSITIONS>(args, staged, partials[0]);
   }
 }

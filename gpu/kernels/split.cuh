@@ -1,4 +1,4 @@
-// What the kernels for spans of one row share. Constants: THREADS, TEAMS, and those of heads.cuh.
+// What the kernels for spans of one row share. Constants: THREADS, TEAMS, JOINED_AT_ONCE, and those of heads.cuh.
 //
 // A block takes a *split* of one sequence's positions for a *team*, some query heads of one key head. It prepares their
 // queries and the newest key and value itself, and the last block of a sequence to finish joins the splits.
@@ -21,8 +21,9 @@ struct alignas(128) Staged {
   Packed<Pair, 4> newest[2][PADDED_DIM / 8];
   f32x2 gates[HAS_GATE ? TEAM_HEADS * HEAD_DIM / 2 : 1];
   f32 sinks[TEAM_HEADS];
-  // Most of it is next needed at the end, and would take up registers until then.
+  // These are next needed at the end, and would take up registers until then.
   Split split;
+  int task;
 };
 
 struct Joined {
@@ -62,21 +63,30 @@ DEVICE Joined join(const Partial* first, int count, int pair) {
 // Blocks count their tasks down, which takes one register. An idle block's first is below zero.
 DEVICE int first_task(const AttentionArgs& args) { return args.step->split_count * KV_HEADS * TEAMS - 1 - blockIdx.x; }
 
-// One block's work.
-struct Task {
-  const AttentionArgs& args;
-  const Split split;
-  const u32* pages;
+// The heads of the task with this index.
+struct Team {
   const int team, kv_head, first_head, heads;
 
-  DEVICE Task(const AttentionArgs& args, u32 index)
-      : args(args),
-        split(args.step->splits[index / (KV_HEADS * TEAMS)]),
-        pages(args.step->pages + split.first_page),
-        team(index % (KV_HEADS * TEAMS)),
+  DEVICE Team(u32 task)
+      : team(task % (KV_HEADS * TEAMS)),
         kv_head(team / TEAMS),
         first_head(kv_head * GROUP_HEADS + team % TEAMS * TEAM_HEADS),
         heads(GROUP_HEADS % TEAMS ? smaller(TEAM_HEADS, GROUP_HEADS - team % TEAMS * TEAM_HEADS) : TEAM_HEADS) {}
+};
+
+// One block's work.
+struct Task : Team {
+  const AttentionArgs& args;
+  const u32 index;
+  const Split split;
+  const u32* pages;
+
+  DEVICE Task(const AttentionArgs& args, u32 index)
+      : Team(index),
+        args(args),
+        index(index),
+        split(args.step->splits[index / (KV_HEADS * TEAMS)]),
+        pages(args.step->pages + split.first_page) {}
 
   DEVICE u32 page(int position) const { return pages[smaller<u32>(position, split.position) / PAGE_POSITIONS]; }
 
@@ -104,7 +114,7 @@ struct Task {
       shares[round].aim(args, Role(smaller<u32>(vector, QUERY)), split.row, split.position, head,
                         piece(round) % PIECES * 32 + threadIdx.x % 32);
     }
-    if (threadIdx.x == 0) staged.split = split;
+    if (threadIdx.x == 0) staged.split = split, staged.task = index;
     if (HAS_SINKS && threadIdx.x < heads) staged.sinks[threadIdx.x] = sink_of(args, first_head + threadIdx.x);
     await_previous_launch();
 #pragma unroll
@@ -135,35 +145,40 @@ struct Task {
     for (int round = 0; HAS_GATE && round < GATE_ROUNDS; round++) staged.gates[gate_index(round)] = gates[round];
     __syncthreads();
   }
+};
 
-  // Joins the block's arrays of partials, and then perhaps the splits. The arrays lie STRIDE bytes apart, and took
-  // batches of BATCH positions in turn.
-  template <int ARRAYS, int STRIDE, int BATCH, int ROWS>
-  DEVICE void finish(const Staged<ROWS>& staged, const Partial* partials) const {
-    const Split split = staged.split;
-    const int busy = smaller(divide_up(split.end - split.start, BATCH), ARRAYS);
-    const auto each_pair = [&](auto use) {
-      for (u32 i = threadIdx.x; i < heads * (HEAD_DIM / 2); i += THREADS) use(i / (HEAD_DIM / 2), i % (HEAD_DIM / 2));
-    };
-    const auto store = [&](int head, int pair, Joined joined) {
-      const f32 shrink = inverse_total(joined.total, joined.peak, HAS_SINKS ? staged.sinks[head] : 0);
-      const f32x2 mean{joined.sums.x * shrink, joined.sums.y * shrink};
-      store_pairs<1>(args.output, split.row, (first_head + head) * HEAD_DIM + 2 * pair,
-                     {HAS_GATE ? gated(mean, staged.gates[head * (HEAD_DIM / 2) + pair]) : mean});
-    };
-    const auto of_split = [&](int index, int head) -> Partial& {
-      return reinterpret_cast<Partial*>(args.partials)[(split.first_of_row + index) * HEADS + first_head + head];
-    };
+// Joins the block's arrays of partials, and then perhaps the splits. The arrays lie STRIDE bytes apart, and took
+// batches of BATCH positions in turn. Lets the block meet, and gives its next task.
+template <int ARRAYS, int STRIDE, int BATCH, int ROWS>
+DEVICE int finish_task(const AttentionArgs& args, const Staged<ROWS>& staged, const Partial* partials) {
+  const Split split = staged.split;
+  const int task = staged.task, busy = smaller(divide_up(split.end - split.start, BATCH), ARRAYS);
+  const Team own(task);
+  const auto each_pair = [&](auto use) {
+#pragma unroll 1
+    for (u32 i = threadIdx.x; i < own.heads * (HEAD_DIM / 2); i += THREADS) use(i / (HEAD_DIM / 2), i % (HEAD_DIM / 2));
+  };
+  const auto store = [&](int head, int pair, Joined joined) {
+    const f32 shrink = inverse_total(joined.total, joined.peak, HAS_SINKS ? staged.sinks[head] : 0);
+    const f32x2 mean{joined.sums.x * shrink, joined.sums.y * shrink};
+    store_pairs<1>(args.output, split.row, (own.first_head + head) * HEAD_DIM + 2 * pair,
+                   {HAS_GATE ? gated(mean, staged.gates[head * (HEAD_DIM / 2) + pair]) : mean});
+  };
+  const auto of_split = [&](int index, int head) -> Partial& {
+    return reinterpret_cast<Partial*>(args.partials)[(split.first_of_row + index) * HEADS + own.first_head + head];
+  };
+  each_pair([&](int head, int pair) {
+    const Joined joined = join<ARRAYS, STRIDE>(partials + head, busy, pair);
+    if (split.count == 1) return store(head, pair, joined);
+    Partial& partial = of_split(split.index, head);
+    reinterpret_cast<f32x2*>(partial.sums)[pair] = joined.sums;
+    if (pair == 0) partial.peak = joined.peak, partial.total = joined.total;
+  });
+  if (split.count > 1 && last_block_to_arrive(args.counters + split.row * HEADS + own.team, split.count)) {
     each_pair([&](int head, int pair) {
-      const Joined joined = join<ARRAYS, STRIDE>(partials + head, busy, pair);
-      if (split.count == 1) return store(head, pair, joined);
-      Partial& partial = of_split(split.index, head);
-      reinterpret_cast<f32x2*>(partial.sums)[pair] = joined.sums;
-      if (pair == 0) partial.peak = joined.peak, partial.total = joined.total;
-    });
-    if (split.count == 1 || !last_block_to_arrive(args.counters + split.row * HEADS + team, split.count)) return;
-    each_pair([&](int head, int pair) {
-      store(head, pair, join<12, HEADS * sizeof(Partial)>(&of_split(0, head), split.count, pair));
+      store(head, pair, join<JOINED_AT_ONCE, HEADS * sizeof(Partial)>(&of_split(0, head), split.count, pair));
     });
   }
-};
+  __syncthreads();
+  return task - gridDim.x;
+}

@@ -2,18 +2,20 @@
 
 use super::{AttentionKernels, AttentionShape, AttentionWork};
 use crate::{
-    Context, KernelId, KernelSet, Launch, SpanInfo,
+    Context, Kernel, KernelId, KernelSet, Launch, SpanInfo,
     args::{AttentionArgs, QueryBlock, Split},
     kernels::Fixed,
 };
 
 /// Splits start at multiples of this.
 const SPLIT_POSITIONS: usize = 16;
+/// The splits whose sums a thread loads at once.
+const JOINED_AT_ONCE: usize = 12;
 
 /// A kernel built on `split.cuh`, whose blocks take splits in turn.
 pub struct DecodeKernel {
-    /// The kernel.
-    pub id: KernelId,
+    /// With its own constants. Those of `split.cuh` are added to it.
+    pub kernel: Kernel,
     /// Threads in a block.
     pub threads: usize,
     /// Dynamic shared memory for a block.
@@ -42,31 +44,47 @@ pub struct PromptKernel {
 pub struct FlashAttention {
     shape: AttentionShape,
     decode: DecodeKernel,
+    decode_id: KernelId,
     /// Stores a prompt's keys and values, unless the cache is another stage's.
     store: Option<Fixed>,
     prompt: PromptKernel,
 }
 
 impl FlashAttention {
-    /// Adds the kernel that stores a prompt's keys and values to `set`.
+    /// Adds to `set` the decoding kernel, and the one that stores a prompt's keys and values.
     pub fn new(shape: AttentionShape, decode: DecodeKernel, prompt: PromptKernel, set: &mut KernelSet) -> Self {
         let threads = 32 * shape.kv_heads.next_multiple_of(2).min(8);
         let store = (!shape.extras.shares_cache).then(|| Fixed::new(shape.kernel("cache_store"), threads, set));
-        Self { shape, decode, store, prompt }
+        let kernel = decode.kernel.clone().constant("THREADS", decode.threads).constant("TEAMS", decode.teams);
+        let decode_id = set.add(kernel.constant("JOINED_AT_ONCE", JOINED_AT_ONCE));
+        Self { shape, decode, decode_id, store, prompt }
     }
 
     fn blocks_per_split(&self) -> usize {
         self.shape.kv_heads * self.decode.teams
     }
 
+    /// How many splits suit a row that sees so many positions.
+    fn split_count(&self, seen: usize, multiprocessors: usize) -> usize {
+        let DecodeKernel { threads, teams, round_positions, blocks_per_multiprocessor, .. } = self.decode;
+        let rounds = seen.div_ceil(round_positions);
+        // Joining splits costs about as much as two more rounds.
+        if rounds <= 3 {
+            return 1;
+        }
+        // One block joins them, and each of its waits for memory takes about half a round. With wide heads it would soon
+        // spend more time than further splits save.
+        let passes = (self.shape.group_heads().div_ceil(teams) * self.shape.head_dim / 2).div_ceil(threads);
+        let balanced = (2 * rounds * JOINED_AT_ONCE / passes).isqrt();
+        let resident = multiprocessors * blocks_per_multiprocessor / self.blocks_per_split();
+        rounds.div_ceil(2).min(balanced).min(resident).min(seen / SPLIT_POSITIONS).max(1)
+    }
+
     /// Splits depend on the sequence's length alone, so a row has the same bits among any others.
     fn split(&self, span: SpanInfo, multiprocessors: usize, splits: &mut Vec<Split>) {
         let end = span.position + 1;
         let seen = self.shape.window.map_or(end, |window| window.min(end));
-        let rounds = seen.div_ceil(self.decode.round_positions);
-        let most = multiprocessors * self.decode.blocks_per_multiprocessor / self.blocks_per_split();
-        // Joining splits costs about as much as two more rounds.
-        let count = if rounds <= 3 { 1 } else { rounds.div_ceil(2).min(most).min(seen / SPLIT_POSITIONS).max(1) };
+        let count = self.split_count(seen, multiprocessors);
         let skipped = (end - seen) / SPLIT_POSITIONS;
         let batches = end.div_ceil(SPLIT_POSITIONS) - skipped;
         let boundary = |index: usize| ((skipped + batches * index / count) * SPLIT_POSITIONS).min(end);
@@ -109,13 +127,13 @@ impl AttentionKernels for FlashAttention {
         let store = || self.store.map(|store| store.launch([rows, 1], args));
         launches.extend(work.is_stepwise.then(store).flatten());
         if !work.splits.is_empty() {
-            let DecodeKernel { id, threads, shared_bytes, blocks_per_multiprocessor, .. } = self.decode;
+            let DecodeKernel { threads, shared_bytes, blocks_per_multiprocessor, .. } = self.decode;
             // Twice the blocks load while others join their sums, but leave no room for the next launch.
             let crowded = rows * self.blocks_per_split() > context.multiprocessors;
             let blocks = context.multiprocessors * blocks_per_multiprocessor * if crowded { 2 } else { 1 };
             // It reads the cache before it waits for the launch ahead.
             let may_overlap = launches.is_empty();
-            launches.push(Launch { shared_bytes, may_overlap, ..Launch::new(id, [blocks, 1], threads, args) });
+            launches.push(Launch { shared_bytes, may_overlap, ..Launch::new(self.decode_id, [blocks, 1], threads, args) });
         }
         if !work.query_blocks.is_empty() {
             let PromptKernel { id, threads, shared_bytes, .. } = self.prompt;

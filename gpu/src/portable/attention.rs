@@ -8,11 +8,11 @@ const PROMPT_THREADS: usize = 256;
 impl Portable {
     /// See [`Kernels::attention`](crate::Kernels::attention).
     pub fn attention(shape: AttentionShape, set: &mut KernelSet) -> Box<dyn AttentionKernels> {
-        Box::new(FlashAttention::new(shape, decode(shape, set), prompt(shape, set), set))
+        Box::new(FlashAttention::new(shape, decode(shape), prompt(shape, set), set))
     }
 }
 
-fn decode(shape: AttentionShape, set: &mut KernelSet) -> DecodeKernel {
+fn decode(shape: AttentionShape) -> DecodeKernel {
     let width = shape.padded_dim();
     // A thread holds its share of a team's queries and sums, and shared memory all the sums of every 32 threads.
     let (most_heads, batch_positions) = match width {
@@ -24,11 +24,14 @@ fn decode(shape: AttentionShape, set: &mut KernelSet) -> DecodeKernel {
     };
     let teams = shape.group_heads().div_ceil(most_heads);
     let threads = if shape.group_heads().div_ceil(teams) * width <= 1024 { 256 } else { 128 };
-    let kernel = (shape.kernel("attention_portable_decode").constant("THREADS", threads))
-        .constant("TEAMS", teams)
-        .constant("BATCH_POSITIONS", batch_positions);
-    let round_positions = threads / 32 * batch_positions;
-    DecodeKernel { id: set.add(kernel), threads, shared_bytes: 0, teams, round_positions, blocks_per_multiprocessor: 2 }
+    DecodeKernel {
+        kernel: shape.kernel("attention_portable_decode").constant("BATCH_POSITIONS", batch_positions),
+        threads,
+        shared_bytes: 0,
+        teams,
+        round_positions: threads / 32 * batch_positions,
+        blocks_per_multiprocessor: 256 / threads,
+    }
 }
 
 fn prompt(shape: AttentionShape, set: &mut KernelSet) -> PromptKernel {
