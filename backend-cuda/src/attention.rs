@@ -55,7 +55,6 @@ impl Decode {
             shared_bytes: self.shared_bytes,
             teams: shape.group_heads().div_ceil(TEAM_HEADS),
             round_positions: self.streams * WARP_ROWS,
-            blocks_per_multiprocessor: 1,
         }
     }
 }

@@ -1,11 +1,14 @@
-// Attention for sequences that add one position, on any GPU. Constants: BATCH_POSITIONS, and those of split.cuh.
+// Attention for sequences that add one position, on any GPU. Constants: STREAMS, BATCH_POSITIONS, and those of
+// split.cuh.
 //
-// Each group of 32 threads takes every GROUPS-th *batch* of a split's positions, straight from memory into registers.
-// LANES threads share a position, 16 bytes each, and use them for every head of the team. The next batch's keys are on
-// their way while the values are added, and its values while its keys are scored.
+// Each *stream* takes every STREAMS-th *batch* of a split's positions, straight from memory into registers. It is a
+// group of 32 threads, or SHARERS groups that divide the team's heads where one could not hold them all. LANES threads
+// share a position, 16 bytes each, and use them for each of their heads. The next batch's keys are on their way while
+// the values are added, and its values while its keys are scored.
 #include "split.cuh"
 
-constexpr int GROUPS = THREADS / 32, ROUND_POSITIONS = GROUPS * BATCH_POSITIONS;
+constexpr int SHARERS = THREADS / 32 / STREAMS, OWN_HEADS = divide_up(TEAM_HEADS, SHARERS);
+constexpr int ROUND_POSITIONS = STREAMS * BATCH_POSITIONS;
 constexpr int LANES = smaller(PADDED_DIM / 8, 32), CHUNKS = PADDED_DIM / 8 / LANES;
 // A group takes ABREAST positions at once, and so a thread TURNS of a batch.
 constexpr int ABREAST = 32 / LANES, TURNS = BATCH_POSITIONS / ABREAST;
@@ -91,9 +94,10 @@ struct Flash {
   }
 };
 
-DEVICE void attend(const Task& task, Staged<TEAM_HEADS>& staged, Partial* of_heads) {
+DEVICE void attend(const Task& task, Staged<TEAM_HEADS>& staged, Partial (&partials)[STREAMS][TEAM_HEADS]) {
   const Split& split = task.split;
-  int batch = split.start + threadIdx.x / 32 * BATCH_POSITIONS;
+  const int stream = threadIdx.x / 32 / SHARERS, first_head = threadIdx.x / 32 % SHARERS * OWN_HEADS;
+  int batch = split.start + stream * BATCH_POSITIONS;
   // Pages are looked up a round ahead.
   const u32 first = task.page(batch);
   u32 next = task.page(batch + ROUND_POSITIONS);
@@ -104,16 +108,17 @@ DEVICE void attend(const Task& task, Staged<TEAM_HEADS>& staged, Partial* of_hea
   });
 
   const Scoring scoring = Scoring::at(task.args, split.position);
-  Flash heads[TEAM_HEADS];
+  Flash heads[OWN_HEADS];
   for (; batch < split.end; batch += ROUND_POSITIONS) {
     const u32 after = task.page(batch + 2 * ROUND_POSITIONS);
     keys.take_newest(staged.newest[KEY], batch, split.position);
 #pragma unroll
-    for (int head = 0; head < TEAM_HEADS; head++) {
+    for (int head = 0; head < OWN_HEADS; head++) {
+      const int row = smaller(first_head + head, TEAM_HEADS - 1);
       Chunk query[CHUNKS];
 #pragma unroll
       for (int i = 0; i < CHUNKS; i++)
-        query[i] = *reinterpret_cast<const Chunk*>(staged.queries + chunk_offset(TEAM_HEADS, head, own_chunk(i)));
+        query[i] = *reinterpret_cast<const Chunk*>(staged.queries + chunk_offset(TEAM_HEADS, row, own_chunk(i)));
       heads[head].weigh(query, keys, batch, split.position, scoring);
     }
     keys.fetch(task, KEY, next, batch + ROUND_POSITIONS);
@@ -124,18 +129,20 @@ DEVICE void attend(const Task& task, Staged<TEAM_HEADS>& staged, Partial* of_hea
     next = after;
   }
 #pragma unroll
-  for (int head = 0; head < TEAM_HEADS; head++) heads[head].write(of_heads[head]);
+  for (int head = 0; head < OWN_HEADS; head++) {
+    if (first_head + head < TEAM_HEADS) heads[head].write(partials[stream][first_head + head]);
+  }
   __syncthreads();
 }
 
 KERNEL(AttentionArgs, THREADS) {
   __shared__ Staged<TEAM_HEADS> staged;
-  __shared__ Partial partials[GROUPS][TEAM_HEADS];
+  __shared__ Partial partials[STREAMS][TEAM_HEADS];
   int index = first_task(args);
   if (index < 0) await_previous_launch();
 #pragma unroll 1
   while (index >= 0) {
-    attend(Task(args, index), staged, partials[threadIdx.x / 32]);
-    index = finish_task<GROUPS, sizeof(partials[0]), BATCH_POSITIONS>(args, staged, partials[0]);
+    attend(Task(args, index), staged, partials);
+    index = finish_task<STREAMS, sizeof(partials[0]), BATCH_POSITIONS>(args, staged, partials[0]);
   }
 }

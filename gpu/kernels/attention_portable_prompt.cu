@@ -96,7 +96,7 @@ struct Flash {
 };
 
 DEVICE void add_scores(const Memory& memory, int slab, f32 (&scores)[OWN][4]) {
-#pragma unroll 2
+#pragma unroll 1
   for (int chunk = 0; chunk < 8; chunk++) {
     Chunk keys[4];
 #pragma unroll
@@ -114,7 +114,7 @@ DEVICE void add_scores(const Memory& memory, int slab, f32 (&scores)[OWN][4]) {
 }
 
 DEVICE void add_values(const Memory& memory, int slab, Flash (&flashes)[OWN]) {
-#pragma unroll 2
+#pragma unroll 1
   for (int chunk = 0; chunk < COUPLES / 4; chunk++) {
     Chunk values[4];
 #pragma unroll

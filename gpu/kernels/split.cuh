@@ -82,12 +82,9 @@ struct Task : Team {
   const u32* pages;
 
   DEVICE Task(const AttentionArgs& args, u32 index)
-      : Team(index),
-        args(args),
-        index(index),
-        split(args.step->splits[index / (KV_HEADS * TEAMS)]),
-        pages(args.step->pages + split.first_page) {}
+      : Team(index), args(args), index(index), split(listed_split()), pages(args.step->pages + split.first_page) {}
 
+  DEVICE const Split& listed_split() const { return args.step->splits[index / (KV_HEADS * TEAMS)]; }
   DEVICE u32 page(int position) const { return pages[smaller<u32>(position, split.position) / PAGE_POSITIONS]; }
 
   // Fills `staged`, stores the newest key and value in the cache, and lets the block meet. It calls `start_fetching` as
@@ -114,7 +111,7 @@ struct Task : Team {
       shares[round].aim(args, Role(smaller<u32>(vector, QUERY)), split.row, split.position, head,
                         piece(round) % PIECES * 32 + threadIdx.x % 32);
     }
-    if (threadIdx.x == 0) staged.split = split, staged.task = index;
+    if (threadIdx.x == 0) staged.split = listed_split(), staged.task = index;
     if (HAS_SINKS && threadIdx.x < heads) staged.sinks[threadIdx.x] = sink_of(args, first_head + threadIdx.x);
     await_previous_launch();
 #pragma unroll

@@ -24,8 +24,6 @@ pub struct DecodeKernel {
     pub teams: usize,
     /// The positions that a block takes at a time.
     pub round_positions: usize,
-    /// The blocks of one long sequence that fill a multiprocessor.
-    pub blocks_per_multiprocessor: usize,
 }
 
 /// A kernel that takes a query block of one key head in each block.
@@ -66,7 +64,7 @@ impl FlashAttention {
 
     /// How many splits suit a row that sees so many positions.
     fn split_count(&self, seen: usize, multiprocessors: usize) -> usize {
-        let DecodeKernel { threads, teams, round_positions, blocks_per_multiprocessor, .. } = self.decode;
+        let DecodeKernel { threads, teams, round_positions, .. } = self.decode;
         let rounds = seen.div_ceil(round_positions);
         // Joining splits costs about as much as two more rounds.
         if rounds <= 3 {
@@ -76,7 +74,7 @@ impl FlashAttention {
         // spend more time than further splits save.
         let passes = (self.shape.group_heads().div_ceil(teams) * self.shape.head_dim / 2).div_ceil(threads);
         let balanced = (2 * rounds * JOINED_AT_ONCE / passes).isqrt();
-        let resident = multiprocessors * blocks_per_multiprocessor / self.blocks_per_split();
+        let resident = multiprocessors / self.blocks_per_split();
         rounds.div_ceil(2).min(balanced).min(resident).min(seen / SPLIT_POSITIONS).max(1)
     }
 
@@ -127,13 +125,18 @@ impl AttentionKernels for FlashAttention {
         let store = || self.store.map(|store| store.launch([rows, 1], args));
         launches.extend(work.is_stepwise.then(store).flatten());
         if !work.splits.is_empty() {
-            let DecodeKernel { threads, shared_bytes, blocks_per_multiprocessor, .. } = self.decode;
-            // Twice the blocks load while others join their sums, but leave no room for the next launch.
+            let DecodeKernel { threads, shared_bytes, .. } = self.decode;
+            // A second block on each multiprocessor loads while the first joins its sums, but leaves no room
+            // for the next launch.
             let crowded = rows * self.blocks_per_split() > context.multiprocessors;
-            let blocks = context.multiprocessors * blocks_per_multiprocessor * if crowded { 2 } else { 1 };
+            let blocks = context.multiprocessors * if crowded { 2 } else { 1 };
             // It reads the cache before it waits for the launch ahead.
             let may_overlap = launches.is_empty();
-            launches.push(Launch { shared_bytes, may_overlap, ..Launch::new(self.decode_id, [blocks, 1], threads, args) });
+            launches.push(Launch {
+                shared_bytes,
+                may_overlap,
+                ..Launch::new(self.decode_id, [blocks, 1], threads, args)
+            });
         }
         if !work.query_blocks.is_empty() {
             let PromptKernel { id, threads, shared_bytes, .. } = self.prompt;
