@@ -56,7 +56,7 @@ DEVICE void fill_slot(Cursor at, const u8* (&sheets)[PIECES], int first, int rol
     const int chunk = SheetFillers::thread() % CHUNKS;
 #pragma unroll 1
     for (int done = 0; done < KEYS; done += HELD * ROWS_AT_ONCE) {
-      const int row = done + SheetFillers::thread() / CHUNKS;
+      const int row = opaque(done + SheetFillers::thread() / CHUNKS);
       Packed<Pair, 4> chunks[HELD];
 #pragma unroll
       for (int i = 0; i < HELD; i++)
