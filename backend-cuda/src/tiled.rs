@@ -48,7 +48,7 @@ const WGMMA_PATCHES: &[Patch] = &[
 ];
 /// Groups of experts come in fewer sizes.
 const GROUPED_WGMMA_PATCHES: &[Patch] =
-    &[patch(8, 2, 32), patch(8, 1, 64), paired(patch(8, 1, 128)), paired(patch(8, 1, 256))];
+    &[patch(8, 2, 32), patch(8, 2, 64), paired(patch(8, 1, 128)), paired(patch(8, 1, 256))];
 const MMA_PATCHES: &[Patch] = &[patch(8, 1, 32), patch(8, 1, 64), patch(8, 2, 64)];
 /// For wide formats in little shared memory.
 const SMALLEST_PATCH: Patch = patch(4, 1, 32);
@@ -196,7 +196,8 @@ impl TiledMatmul {
     }
 
     pub(crate) fn group_clocks(&self, rows: usize) -> Option<usize> {
-        self.for_group(rows).map(|(_, clocks)| clocks)
+        // Each group brings weights that are in no cache.
+        self.for_group(rows).map(|(_, clocks)| clocks + clocks / 6)
     }
 
     fn launch_groups(&self, matmul: MatmulArgs, context: &Context) -> Launch {

@@ -1,10 +1,14 @@
 // Adds up what a row's experts made of it, in the order of their slots. A thread takes four columns. Constants:
-// THREADS, and those of router.cuh.
-#include "router.cuh"
+// THREADS, and those of routing.cuh.
+#include "operand.cuh"
+#include "routing.cuh"
+
+using Quad = Packed<f32, 4>;
 
 KERNEL(ExpertsArgs, THREADS) {
   __shared__ Pick picks[SLOTS];
   const int row = blockIdx.y, thread = threadIdx.x, quad = blockIdx.x * THREADS + thread;
+  start_next_launch();
   // Two matmuls have come since the picks or the scores.
   if (args.picks) {
     if (thread < SLOTS) picks[thread] = args.picks[row * SLOTS + thread];
@@ -15,9 +19,11 @@ KERNEL(ExpertsArgs, THREADS) {
   __syncthreads();
   await_previous_launch();
   if (args.picks && blockIdx.x == 0 && thread < SLOTS) args.counts[picks[thread].expert] = 0;
-  if (quad >= QUADS) return;
+  if (quad * 4 >= args.x.width) return;
 
-  const auto at = [&](f32* values, int row) { return reinterpret_cast<Quad*>(row_of(values, WIDTH, row)) + quad; };
+  const auto at = [&](f32* values, int row) {
+    return reinterpret_cast<Quad*>(row_of(values, args.x.width, row)) + quad;
+  };
   Quad sum = args.residual ? *at(args.residual, row) : Quad{};
 #pragma unroll
   for (const Pick& pick : picks) {

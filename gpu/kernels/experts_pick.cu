@@ -1,39 +1,25 @@
-// Picks each row's experts, and counts each expert's rows. A block takes one row. Constants: THREADS, and those of
-// router.cuh.
+// Picks each row's experts, and counts each expert's rows. A group takes one row. Constants: THREADS, and those of
+// routing.cuh.
 //
 // Rows get their places in the order that they arrive, which changes no result: a product's bits depend on its row
 // alone.
-#include "router.cuh"
+#include "operand.cuh"
+#include "routing.cuh"
 
 KERNEL(ExpertsArgs, THREADS) {
-  __shared__ f32 scores[SCORES], squares[THREADS / 32];
-  const int row = blockIdx.x, thread = threadIdx.x;
+  const int row = (blockIdx.x * THREADS + threadIdx.x) / 32, lane = threadIdx.x % 32;
+  const int own_row = smaller(row, args.x.rows - 1);
   await_previous_launch();
-
-  for (int score = thread; score < SCORES; score += THREADS) {
-    f32 sum = args.scores[row * SCORE_STRIDE + score];
-#pragma unroll 7
-    for (int split = 1; split < args.splits; split++)
-      sum += args.scores[(split * args.x.rows + row) * SCORE_STRIDE + score];
-    scores[score] = sum;
-  }
-  f32 square = 0;
-#pragma unroll 4
-  for (int quad = thread; quad < QUADS && args.splits > 0; quad += THREADS) {
-    const Quad x = row_quad(args, row, quad);
-    add_products(square, x, x);
-  }
-  square = reduce_lanes(square, Sum{});
-  if (thread % 32 == 0) squares[thread / 32] = square;
-  __syncthreads();
-  if (thread >= 32) return;
-
-  square = 0;
-  for (const f32 part : squares) square += part;
-  const f32 shrink = inverse_rms(square, WIDTH, args.how.epsilon);
-  const auto score = [&](int i) { return args.splits > 0 ? fmaf(scores[i], shrink, args.router_bias[i]) : scores[i]; };
-  Pick pick = Picker(thread, score).pick(args.expert_scales);
-  if (thread >= SLOTS) return;
+  const auto score = [&](int i) {
+    if (!args.split) return args.scores[own_row * SCORES + i];
+    const auto part = [&](int half) {
+      return reinterpret_cast<f32x2*>(row_of(args.scores, 2 * SCORES, 2 * own_row + half))[i];
+    };
+    const f32x2 rounded = part(0), lost = part(1);
+    return lost.y + lost.x + rounded.y + rounded.x + args.router_bias[i];
+  };
+  Pick pick = Picker(lane, score).pick(args.expert_scales);
+  if (lane >= SLOTS || row != own_row) return;
   pick.place = atomicAdd(args.counts + pick.expert, 1u);
-  args.picks[row * SLOTS + thread] = pick;
+  args.picks[row * SLOTS + lane] = pick;
 }

@@ -20,6 +20,9 @@
 //   STARTS_EARLY, await_previous_launch()      A kernel may start while the one before it runs. Until this returns it
 //                                     must write nothing, and read only what was final before that one began. The next
 //                                     kernel may start from here on.
+//   start_next_launch()               lets it start sooner still, beside the launch before this one. That one must
+//   write
+//                                     nothing that any kernel but this one reads before its own wait.
 #pragma once
 #include "platform/narrow.cuh"
 

@@ -89,6 +89,17 @@ class RowPreparer {
     }
   }
 
+  // Leaves of the row only what `write` loses.
+  DEVICE void keep_rounding_errors(const RowSums& total) {
+    const f32 gain = gain_to_fit_f16(total.peak);
+#pragma unroll
+    for (int i = 0; i < HELD * 4; i++) {
+      f32x2& pair = pairs[i / 4][i % 4];
+      const f32x2 kept = ggml_cuda_cast<f32x2>(ggml_cuda_cast<f16x2>(f32x2{pair.x * gain, pair.y * gain}));
+      pair = {pair.x - kept.x * inverse_gain(gain), pair.y - kept.y * inverse_gain(gain)};
+    }
+  }
+
   DEVICE RowScale scale(const RowSums& total) const {
     const f32 shrink = how.gains ? inverse_rms(total.squares, width, how.epsilon) : 1;
     const f32 length = shrink * total.gained_squares * rsqrtf(fmaxf(total.gained_squares, 1e-37f));

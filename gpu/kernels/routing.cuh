@@ -6,7 +6,7 @@
 #include "activation.cuh"
 #include "args.cuh"
 
-constexpr int SLOTS = CHOSEN + SHARED_EXPERTS, SCORES = EXPERTS + SHARED_EXPERTS, SCORE_STRIDE = round_up(SCORES, 16);
+constexpr int SLOTS = CHOSEN + SHARED_EXPERTS, SCORES = EXPERTS + SHARED_EXPERTS;
 
 // The group of a slot when there is one row.
 DEVICE Group lone_group(int expert, int slot) { return {expert, 2 * slot, 1}; }

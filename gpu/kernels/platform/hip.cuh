@@ -126,3 +126,4 @@ DEVICE void store_if(bool wanted, f16* to, f16 value) {
 
 constexpr bool STARTS_EARLY = false;
 DEVICE void await_previous_launch() {}
+DEVICE void start_next_launch() {}

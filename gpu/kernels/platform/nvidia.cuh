@@ -62,3 +62,9 @@ DEVICE void await_previous_launch() {
   asm volatile("griddepcontrol.wait; griddepcontrol.launch_dependents;" ::: "memory");
 #endif
 }
+
+DEVICE void start_next_launch() {
+#if TIER >= 90
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}

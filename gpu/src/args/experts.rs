@@ -16,7 +16,7 @@ crate::device_structs! {
         /// The rows as f32, and the operand that they are gathered into.
         x: Activations,
         how: Preparation,
-        /// The router times the norm's gains: for each four columns, those weights of every score.
+        /// The router's rows and the shared expert's, times the norm's gains.
         router: Address<f32>,
         router_bias: Address<f32>,
         expert_scales: Address<f32>,
@@ -31,8 +31,8 @@ crate::device_structs! {
         products: Address<f32>,
         residual: Address<f32>,
         output: Address<f32>,
-        /// Above zero, the scores are this many partial sums, with no norm or bias yet.
-        splits: i32,
+        /// Whether each score is four partial sums with no bias yet: see `experts_split.cu`.
+        split: i32,
         group_rows: i32,
     }
 }

@@ -8,12 +8,13 @@ mod layout;
 use std::sync::Arc;
 
 use castiron_graph::{Error, Expert, Experts, Limits, Result, Value};
+use constants::Scorer;
 use layout::{Sizes, row_bytes};
 
 use super::{THREADS, Task, prepare::row_kernel};
 use crate::{
     Gate, Kernel, Launch, MatmulKernels, MatmulShape, Routing,
-    args::{Activations, Address, ExpertsArgs, Groups, MatmulArgs, Part, Preparation},
+    args::{Activations, Address, ExpertsArgs, Groups, MatmulArgs, Part, Preparation, PrepareArgs},
     kernels::Fixed,
     launches::Launches,
     program::{ALIGNMENT, BufferId, Lowering, NormRef, Placed},
@@ -26,10 +27,8 @@ const MOST_SLOTS: usize = 32;
 const WIDEST: usize = 1 << 14;
 /// Up to here a row has the same bits among any others.
 const FEW_ROWS: usize = 16;
-/// The patch of `experts_score_rows.cu`, and the most blocks that share its sums.
-const SCORED_ROWS: usize = 16;
-const SCORED_COLUMNS: usize = 64;
-const MOST_SPLITS: usize = 8;
+/// Scores for each block of `experts_score.cu`.
+const OWN_SCORES: usize = 2;
 const GROUP_ROWS: [usize; 5] = [Routing::FEWEST_GROUP_ROWS, 32, 64, 128, 256];
 
 /// The routed experts' matrices one after another, or the shared expert's.
@@ -48,8 +47,12 @@ struct Product {
 
 struct Mixture {
     sizes: Sizes,
-    score_row: Fixed,
-    score_rows: Fixed,
+    score: Fixed,
+    /// For more rows: the launch that splits them, and the matmul with the split router.
+    split: Fixed,
+    scorer: Arc<dyn MatmulKernels>,
+    split_router: Placed,
+    router_gains: usize,
     pick: Fixed,
     gather: Fixed,
     gates: Product,
@@ -78,21 +81,29 @@ impl Lowering<'_> {
             )));
         }
         let kernel = |file| routing.constants(Kernel::new(file));
-        let mut fixed =
-            |kernel: Kernel, threads| Fixed::new(kernel.constant("WIDTH", width), threads, &mut self.kernels);
-        let score_rows = kernel("experts_score_rows").constant("ROWS", SCORED_ROWS).constant("COLUMNS", SCORED_COLUMNS);
+        let score = kernel("experts_score").constant("OWN", OWN_SCORES).constant("WIDTH", width);
+        let (scorer, gains) = (Scorer::new(experts), router.gains.as_ref().unwrap_or(&experts.norm.gains));
+        let split_router = self.ship(&[&Arc::new(scorer.split(router.weight.name())?)], None)?;
         let hidden_width = experts.all().map(Expert::hidden_width).max().unwrap_or(0);
         let task = Mixture {
             sizes: Sizes { routing, width, hidden_width },
-            score_row: fixed(kernel("experts_score_row"), THREADS),
-            score_rows: fixed(score_rows, THREADS),
-            pick: fixed(kernel("experts_pick"), 128),
-            mix: fixed(kernel("experts_mix"), 128),
+            score: Fixed::new(score, THREADS, &mut self.kernels),
+            split: row_kernel(Kernel::new("experts_split"), width, &mut self.kernels),
+            scorer: self.matmul_kernels(MatmulShape {
+                parts: vec![split_router.tiling],
+                gate: None,
+                routing: None,
+                may_prepare: false,
+            }),
+            split_router,
+            router_gains: self.cargo.constants.vector(gains),
+            pick: Fixed::new(kernel("experts_pick"), 128, &mut self.kernels),
+            mix: Fixed::new(kernel("experts_mix"), 128, &mut self.kernels),
             gather: row_kernel(kernel("experts_gather"), width, &mut self.kernels),
             gates: self.product(experts, routing, true)?,
             downs: self.product(experts, routing, false)?,
             norm: self.cargo.constants.norm(&experts.norm),
-            router: self.cargo.constants.append(&constants::router(experts)),
+            router: self.cargo.constants.append(&scorer.gained(gains)),
             router_bias: self.cargo.constants.append(&constants::router_bias(experts)),
             expert_scales: router.scales.as_ref().map(|scales| self.cargo.constants.vector(scales)),
             gate_offsets: constants::gate_offsets(experts),
@@ -163,10 +174,21 @@ impl Mixture {
         best.map_or(Routing::FEWEST_GROUP_ROWS, |(_, size)| size)
     }
 
-    /// The blocks that share each score's sum, which is none for few rows.
-    fn splits(&self, rows: usize, multiprocessors: usize) -> usize {
-        let patches = rows.div_ceil(SCORED_ROWS) * self.sizes.scores().div_ceil(SCORED_COLUMNS);
-        if rows <= FEW_ROWS { 0 } else { (2 * multiprocessors / patches).clamp(1, MOST_SPLITS) }
+    /// The launches that leave the scores.
+    fn score(&self, args: ExpertsArgs, step: &Launches, index: usize) -> Vec<Launch> {
+        let (rows, scores) = (args.x.rows as usize, self.sizes.scores());
+        if args.split == 0 {
+            return vec![self.score.launch([scores.div_ceil(OWN_SCORES), rows], args)];
+        }
+        let x = Activations { rows: 2 * args.x.rows, ..args.x };
+        let how = Preparation { gains: step.constant(self.router_gains), ..args.how };
+        let mut product = MatmulArgs { x, ..MatmulArgs::default() };
+        product.parts[0].matrix = step.matrix(&self.split_router);
+        product.parts[0].output = Activations { values: args.scores, width: 2 * scores as i32, ..x };
+        vec![
+            self.split.launch([rows, 1], PrepareArgs { x, how }),
+            self.scorer.launch(product, None, &step.context(index + 1)),
+        ]
     }
 }
 
@@ -174,10 +196,10 @@ impl Task for Mixture {
     fn launches(&self, step: &Launches, index: usize) -> Vec<Launch> {
         let (context, input, sizes) = (step.context(index), step.activations(self.input), self.sizes);
         let (rows, scratch) = (input.rows as usize, context.scratch);
-        let (splits, group_rows) = (self.splits(rows, context.multiprocessors), self.group_rows(rows));
+        let group_rows = self.group_rows(rows);
         let alone =
             rows == 1 && self.gates.kernels.prepares(1) && self.gates.kernels.picks() && self.downs.kernels.picks();
-        let at = sizes.layout(rows, rows * splits.max(1));
+        let at = sizes.layout(rows, self.scorer.scratch_bytes(context.multiprocessors));
         let args = ExpertsArgs {
             x: Activations {
                 operand: scratch.offset(at.gathered),
@@ -201,17 +223,13 @@ impl Task for Mixture {
             products: scratch.offset(at.gathered),
             residual: if self.residual { input.values } else { Address::default() },
             output: step.values(self.output),
-            splits: splits as i32,
+            split: (rows > FEW_ROWS).into(),
             group_rows: group_rows as i32,
         };
-        let mut launches = vec![match splits {
-            0 => self.score_row.launch([sizes.scores().div_ceil(2), rows], args),
-            _ => self
-                .score_rows
-                .launch([sizes.scores().div_ceil(SCORED_COLUMNS) * splits, rows.div_ceil(SCORED_ROWS)], args),
-        }];
+        let mut launches = self.score(args, step, index);
         if !alone {
-            launches.extend([self.pick, self.gather].map(|kernel| kernel.launch([rows, 1], args)));
+            launches.push(self.pick.launch([rows.div_ceil(self.pick.threads() / 32), 1], args));
+            launches.push(self.gather.launch([rows, 1], args));
         }
 
         let groups = |known_early: bool, output_row_bytes: usize| Groups {
@@ -246,8 +264,7 @@ impl Task for Mixture {
     }
 
     fn scratch_bytes(&self, limits: &Limits, multiprocessors: usize) -> usize {
-        // Splitting stops at two blocks for each multiprocessor.
-        self.sizes.layout(limits.rows, limits.rows.max(2 * multiprocessors * SCORED_ROWS)).bytes
+        self.sizes.layout(limits.rows, self.scorer.scratch_bytes(multiprocessors)).bytes
     }
 
     fn counters(&self, _: &Limits) -> usize {

@@ -1,40 +1,62 @@
 //! A router and the experts' biases, as kernels take them.
 
-use castiron_graph::{Expert, Experts, Gating};
+use castiron_graph::{Bytes, Expert, Experts, Gating, Result, Weight, WeightType};
 use rayon::prelude::*;
 
 use crate::{SPAN_COLUMNS, Tiling};
 
-/// The distance between two rows' scores.
-pub(super) fn score_stride(scores: usize) -> usize {
-    scores.next_multiple_of(16)
-}
+/// The weights of every score: the router's rows, and then the shared expert's.
+pub(super) struct Scorer(Vec<Vec<f32>>);
 
-/// For each four columns, those weights of every score, times the norm's gains.
-pub(super) fn router(experts: &Experts) -> Vec<[f32; 4]> {
-    let (weight, gains) = (&experts.router.weight, experts.router.gains.as_ref().unwrap_or(&experts.norm.gains));
-    let decode = |expert| {
-        let mut row = vec![0.0; gains.len()];
-        weight.decode_row(expert, &mut row);
-        row.iter_mut().for_each(|value| *value *= weight.scale());
-        row
-    };
-    let mut rows: Vec<_> = (0..weight.outputs()).into_par_iter().map(decode).collect();
-    rows.extend(experts.shared.iter().map(|shared| shared.score.to_vec()));
-    let stride = score_stride(rows.len());
-    let mut quads = vec![[0.0; 4]; gains.len().div_ceil(4) * stride];
-    quads.par_chunks_mut(stride).zip(gains.par_chunks(4)).enumerate().for_each(|(index, (quads, gains))| {
-        for (quad, row) in quads.iter_mut().zip(&rows) {
-            quad.iter_mut().zip(&row[4 * index..]).zip(gains).for_each(|((to, weight), gain)| *to = weight * gain);
-        }
-    });
-    quads
+impl Scorer {
+    pub(super) fn new(experts: &Experts) -> Self {
+        let weight = &experts.router.weight;
+        let decode = |expert| {
+            let mut row = vec![0.0; weight.inputs()];
+            weight.decode_row(expert, &mut row);
+            row.iter_mut().for_each(|value| *value *= weight.scale());
+            row
+        };
+        let mut rows: Vec<_> = (0..weight.outputs()).into_par_iter().map(decode).collect();
+        rows.extend(experts.shared.iter().map(|shared| shared.score.to_vec()));
+        Self(rows)
+    }
+
+    /// Times the gains, in rows padded to whole spans.
+    pub(super) fn gained(&self, gains: &[f32]) -> Vec<f32> {
+        let stride = gains.len().next_multiple_of(SPAN_COLUMNS);
+        let mut all = vec![0.0; self.0.len() * stride];
+        all.par_chunks_mut(stride).zip(&self.0).for_each(|(padded, row)| {
+            padded.iter_mut().zip(row).zip(gains).for_each(|((to, weight), gain)| *to = weight * gain);
+        });
+        all
+    }
+
+    /// Each row as two, which f16 holds: its weights' leading bits, and the rest.
+    pub(super) fn split(&self, name: &str) -> Result<Weight> {
+        const DROPPED_BITS: u32 = f32::MANTISSA_DIGITS - 11;
+        let (width, mut all) = (self.0[0].len(), vec![0f32; 2 * self.0.len() * self.0[0].len()]);
+        all.par_chunks_mut(2 * width).zip(&self.0).for_each(|(both, row)| {
+            let (leading, rest) = both.split_at_mut(width);
+            for ((leading, rest), weight) in leading.iter_mut().zip(rest).zip(row) {
+                *leading = f32::from_bits(weight.to_bits() >> DROPPED_BITS << DROPPED_BITS);
+                *rest = weight - *leading;
+            }
+        });
+        Weight::new(
+            name,
+            WeightType::F32,
+            2 * self.0.len(),
+            width,
+            Bytes::new(bytemuck::cast_slice::<_, u8>(&all).to_vec()),
+        )
+    }
 }
 
 /// A bias for every score, zero where there is none.
 pub(super) fn router_bias(experts: &Experts) -> Vec<f32> {
     let mut bias = experts.router.bias.as_deref().unwrap_or_default().to_vec();
-    bias.resize(score_stride(experts.all().count()), 0.0);
+    bias.resize(experts.all().count(), 0.0);
     bias
 }
 

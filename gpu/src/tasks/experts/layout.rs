@@ -1,6 +1,5 @@
 //! Where the work between a mixture's launches lies in scratch memory.
 
-use super::constants::score_stride;
 use crate::{
     Routing, SPAN_COLUMNS,
     args::{Group, Pick, RowScale},
@@ -22,7 +21,7 @@ pub(super) struct Layout {
     pub picks: usize,
     pub groups: usize,
     pub group_count: usize,
-    /// The gathered operand, which the experts' products later replace.
+    /// The split operand, then the gathered one, then the experts' products.
     pub gathered: usize,
     pub gathered_scales: usize,
     pub hidden: usize,
@@ -54,11 +53,11 @@ impl Sizes {
         experts as f64 * used * (full + 0.5).max(1.0) + (usize::from(shared) * rows.div_ceil(group_rows)) as f64
     }
 
-    /// `scored_rows` counts a row once for each of its partial sums.
-    pub fn layout(self, rows: usize, scored_rows: usize) -> Layout {
+    /// Nothing lies before `start`.
+    pub fn layout(self, rows: usize, start: usize) -> Layout {
         // Each expert's rows start at an even one.
-        let gathered = rows * self.routing.slots() + self.most_used(rows);
-        let mut bytes = 0;
+        let gathered = (rows * self.routing.slots() + self.most_used(rows)).max(2 * rows);
+        let mut bytes = start.next_multiple_of(ALIGNMENT);
         let mut place = |size: usize| {
             bytes += size.next_multiple_of(ALIGNMENT);
             bytes - size.next_multiple_of(ALIGNMENT)
@@ -72,7 +71,7 @@ impl Sizes {
             gathered_scales: place(scales),
             hidden: place(gathered * row_bytes::<u16>(self.hidden_width)),
             hidden_scales: place(scales),
-            scores: place(scored_rows * score_stride(self.scores()) * size_of::<f32>()),
+            scores: place(2 * rows * row_bytes::<f32>(2 * self.scores())),
             bytes,
         }
     }
