@@ -22,7 +22,8 @@ const LEAST_TEMPERATURE: f32 = 1e-6;
 pub struct Settings {
     /// The most tokens to generate. By default, until the model stops or the context is full.
     pub max_tokens: Option<usize>,
-    /// What is added to the logits of up to 4,096 tokens. Negative infinity bans one.
+    /// What is added to the logits of up to 4,096 tokens. Negative infinity bans one, as is done to those that the
+    /// model suppresses.
     pub logit_bias: BTreeMap<u32, f32>,
     /// Divides the positive logits of tokens in the prompt or the reply, and multiplies the negative ones. One is off.
     pub repetition_penalty: Option<f32>,
@@ -96,8 +97,11 @@ impl Settings {
             return Err(Error::UnknownToken { token, vocabulary: width });
         }
         let (off, finite) = (Shaping::default(), |bias: f32| if bias < -1e9 { -1e9 } else { bias });
+        let suppressed = own.suppressed.iter().filter(|&&token| (token as usize) < width);
+        let mut biases: BTreeMap<_, _> = suppressed.map(|&token| (token, f32::NEG_INFINITY)).collect();
+        biases.extend(&self.logit_bias);
         let mut shaping = Shaping {
-            biases: self.logit_bias.iter().map(|(&token, &bias)| (token, finite(bias))).collect(),
+            biases: biases.into_iter().map(|(token, bias)| (token, finite(bias))).collect(),
             repetition: self.repetition_penalty.or(own.repetition_penalty).unwrap_or(off.repetition),
             presence: self.presence_penalty.or(own.presence_penalty).unwrap_or(off.presence),
             frequency: self.frequency_penalty.or(own.frequency_penalty).unwrap_or(off.frequency),
@@ -139,5 +143,9 @@ mod tests {
         assert_eq!((sampling.temperature, shaping.top_k, shaping.top_p), (0.6, 0, 0.9));
         assert_eq!((shaping.repetition, shaping.seen), (1.1, vec![(1, 0), (5, 0)]));
         assert_eq!(Settings::greedy(1).resolve(&own, 9, &[1]).unwrap(), Default::default());
+
+        own.suppressed = vec![2, 3, 9];
+        let settings = Settings { logit_bias: [(3, 1.0)].into(), ..Settings::greedy(1) };
+        assert_eq!(settings.resolve(&own, 9, &[1]).unwrap().1.biases, [(2, -1e9), (3, 1.0)]);
     }
 }

@@ -60,7 +60,9 @@ impl Commands {
 impl Drop for Worker {
     fn drop(&mut self) {
         let _ = self.commands.0.send(None);
-        let _ = self.thread.take().map(JoinHandle::join);
+        // Waking a stream's task on that very thread may drop the task, and the model with it.
+        let other = self.thread.take().filter(|handle| handle.thread().id() != thread::current().id());
+        let _ = other.map(JoinHandle::join);
     }
 }
 

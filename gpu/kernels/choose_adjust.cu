@@ -36,7 +36,7 @@ DEVICE void spread_lists(const ChooseArgs& args, const Rules& rules, u32 first) 
 // Writes the best `count` of what `each` shows this block's threads, in order.
 template <class Each>
 DEVICE void rank(Scored* ranked, int count, Each each) {
-  Scored previous;
+  Scored previous = no_token();
   for (int place = 0; place < count; place++) {
     Scored best = no_token();
     each([&](Scored other) {
@@ -50,7 +50,7 @@ DEVICE void rank(Scored* ranked, int count, Each each) {
 KERNEL(ChooseArgs, THREADS) {
   await_previous_launch();
   const int row = blockIdx.x, tiles = gridDim.y;
-  const Rules rules = args.rules[row];
+  const Rules& rules = args.rules[row];
   if (!rules.is_shaped) return;
   const u32 first = blockIdx.y * TILE_TOKENS;
   spread_lists(args, rules, first);

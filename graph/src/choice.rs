@@ -1,10 +1,10 @@
-//! Token choice on the host, as [`Sampling`] and [`Shaping`](crate::Shaping) specify it.
+//! Token choice on the host, as [`Sampling`] and [`Shaping`] specify it.
 
 mod shaping;
 
 use std::borrow::Cow;
 
-use crate::{Choice, Row, Sampling};
+use crate::{Choice, Row, Sampling, Shaping};
 
 /// The increment of SplitMix64.
 const GOLDEN_GAMMA: u64 = 0x9e37_79b9_7f4a_7c15;
@@ -34,7 +34,8 @@ impl Row<'_> {
 
     /// Its logits after any mask, biases and penalties.
     pub(crate) fn adjusted<'a>(&self, logits: &'a [f32]) -> Cow<'a, [f32]> {
-        let Some(shaping) = &self.span.shaping else { return logits.into() };
+        let adjusts = |shaping: &&Shaping| shaping.mask.is_some() || !shaping.biases.is_empty() || shaping.penalizes();
+        let Some(shaping) = self.span.shaping.as_deref().filter(adjusts) else { return logits.into() };
         let tokens = self.span.input.tokens();
         let fresh =
             tokens.get((tokens.len() + 1).saturating_sub(self.span.outputs)..=self.position - self.span.position);

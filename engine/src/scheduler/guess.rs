@@ -4,15 +4,21 @@
 const LEAST_REPEAT: usize = 4;
 /// No longer one is looked for.
 const MOST_REPEAT: usize = 48;
+/// After so many steps, a repeat may be one token shorter again.
+const STEPS_TO_FORGIVE: usize = 16;
 
 /// The longer the repeat, the more is guessed. So guesses grow while they hold, and each miss asks for a longer repeat.
 #[derive(Default)]
 pub(super) struct Guesser {
     doubt: usize,
+    steps: usize,
 }
 
 impl Guesser {
-    pub fn guess(&self, tokens: &[u32], most: usize) -> Vec<u32> {
+    /// To be called after each step.
+    pub fn guess(&mut self, tokens: &[u32], most: usize) -> Vec<u32> {
+        self.steps += 1;
+        self.doubt = self.doubt.saturating_sub(self.steps.is_multiple_of(STEPS_TO_FORGIVE).into());
         let Some((end, repeat)) = longest_repeat(tokens) else { return Vec::new() };
         let count = (repeat + 1).saturating_sub(LEAST_REPEAT + self.doubt).min(most);
         // A repeat that runs up to the end is a loop, and goes on as one.

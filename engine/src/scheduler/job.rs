@@ -1,8 +1,8 @@
 //! One request, and how it is cut into spans.
 
-use std::{mem, ops::Range, sync::Arc, time::Instant};
+use std::{ops::Range, sync::Arc, time::Instant};
 
-use castiron_graph::{Choice, Input, Limits, Readback, Shaping, Span, StateSlots};
+use castiron_graph::{Choice, EXACT_ROWS, Input, Limits, Readback, Shaping, Span, StateSlots};
 
 use super::{
     Generation, Goal, Order, Reuse,
@@ -74,9 +74,11 @@ impl Job {
 
     /// Goes on from a history. `fork` is where its tokens part from the most alike in the cache.
     pub fn begin(&mut self, history: History, fork: usize) {
-        if let Reuse::Any(marks) = self.order.reuse {
-            self.marks = vec![marks.shared, fork, marks.turn];
-        }
+        self.marks = match self.order.reuse {
+            Reuse::Any(marks) => vec![marks.shared, fork, marks.turn],
+            Reuse::Own { len, .. } if self.generation().is_some() => vec![len],
+            _ => Vec::new(),
+        };
         self.send(Ok(Event::Started { reused: history.len }));
         (self.is_borrowing, self.history) = (history.len > 0, history);
     }
@@ -252,7 +254,7 @@ impl Job {
             self.roll_back(trial, layers);
         }
         if self.generation().is_some_and(|generation| generation.speculates) {
-            self.guesses = self.guesser.guess(self.tokens(), castiron_graph::EXACT_ROWS - 1);
+            self.guesses = self.guesser.guess(&self.order.tokens, EXACT_ROWS - 1);
         }
         ending
     }
@@ -276,11 +278,10 @@ impl Job {
     }
 
     /// Takes back the rows of wrong guesses. A state can only go back to the start of their span.
-    fn roll_back(&mut self, mut trial: Trial, layers: &Layers) {
+    fn roll_back(&mut self, trial: Trial, layers: &Layers) {
         let right = self.tokens().len() - 1;
         if right < self.history.len && layers.recurrent {
-            self.history.len = trial.position;
-            mem::swap(&mut self.history.state, &mut trial.state);
+            (self.history.len, self.history.state) = (trial.position, trial.state);
         }
         self.history.len = self.history.len.min(right);
     }

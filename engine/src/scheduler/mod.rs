@@ -58,7 +58,7 @@ pub(crate) struct Scheduler {
     limits: Limits,
     layers: Layers,
     cache: Cache,
-    /// Oldest first.
+    /// By id, which is oldest first.
     waiting: VecDeque<Job>,
     /// Oldest first, and at most `limits.sequences`.
     running: Vec<Job>,
@@ -85,11 +85,13 @@ impl Scheduler {
 
     pub fn handle(&mut self, command: Command) {
         match command {
-            Command::Run(order) => self.waiting.push_back(Job::new(order)),
+            Command::Run(order) => {
+                self.waiting.insert(self.waiting.partition_point(|job| job.id() < order.id), Job::new(order));
+            }
             Command::Mask { job, mask } => self.job_mut(job).map_or((), |job| job.set_mask(mask)),
             Command::Cancel { job: id } => {
                 let done = Event::Done(Some(Finish::Cancelled));
-                match self.waiting.iter().position(|job| job.id() == id).and_then(|at| self.waiting.remove(at)) {
+                match self.waiting.binary_search_by_key(&id, Job::id).ok().and_then(|at| self.waiting.remove(at)) {
                     Some(job) => job.send(Ok(done)),
                     None => self.retire(id, done),
                 }

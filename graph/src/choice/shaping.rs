@@ -35,7 +35,9 @@ impl Shaping {
             floor = best(logits, self.top_k).iter().map(|&(_, logit)| logit).fold(peak, f32::min);
         }
         if self.top_p < 1.0 {
-            let kept = logits.iter().filter(|&&logit| logit >= floor);
+            // All that lies lower has under a millionth of the probability, and is spared its exponential.
+            let slight = peak - temperature * (logits.len() as f32 * 1e6).ln();
+            let kept = logits.iter().filter(|&&logit| logit >= floor.max(slight));
             let weighed = kept.map(|&logit| (logit, ((logit - peak) / temperature).exp()));
             floor = nucleus_floor(weighed.collect(), self.top_p).unwrap_or(floor);
         }
