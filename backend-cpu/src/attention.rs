@@ -238,7 +238,7 @@ impl<S: Simd> Pass<'_, S> {
             if let Some(rotation) = self.rotation {
                 rotation.turn(row, query);
             }
-            math::scale(query, shape.scale_at(position) as f32);
+            math::scale(self.cores.simd, query, shape.scale_at(position) as f32);
             seen.push(shape.first_seen(position)..position + 1);
         }
         Queries { values, seen, width: self.width, soft_cap: shape.soft_cap }
@@ -268,7 +268,7 @@ impl<S: Simd> Pass<'_, S> {
             // SAFETY: each query is in one group.
             let result = unsafe { result.part(start, head_dim) };
             result.copy_from_slice(&sums[..head_dim]);
-            math::scale(result, weight.total.recip());
+            math::scale(self.cores.simd, result, weight.total.recip());
         }
     }
 }

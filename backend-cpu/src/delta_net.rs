@@ -88,7 +88,7 @@ impl Recurrence {
         spare: &mut [f32],
     ) {
         let (net, taps, [mixed, gate, decay, strength]) = (&*self.net, &self.taps, inputs);
-        let (shape, rows) = (net.shape, batch.rows.len());
+        let (simd, shape, rows) = (cores.simd, net.shape, batch.rows.len());
         let span_of = |index: usize| (&batch.step.spans[index], batch.spans[index].clone());
 
         // This holds every row of the first head, then those of the next.
@@ -106,12 +106,12 @@ impl Recurrence {
                     (history, convolved.part(start * rows + own.start * width, own.len() * width))
                 };
                 let input = &mixed[own.start * shape.mixed_width() + start..];
-                convolve(cores.simd, shape, &taps[start * shape.taps..end * shape.taps], input, history, sums);
+                convolve(simd, shape, &taps[start * shape.taps..end * shape.taps], input, history, sums);
                 if head < 2 * shape.key_heads {
                     let further = if head < shape.key_heads { shape.key_dim as f32 } else { 1.0 };
                     for sums in sums.chunks_exact_mut(width) {
-                        let squares = math::sum(sums, |x| x * x) + DeltaShape::LENGTH_EPSILON;
-                        math::scale(sums, (squares * further).sqrt().recip());
+                        let squares = math::sum_of_squares(simd, sums) + DeltaShape::LENGTH_EPSILON;
+                        math::scale(simd, sums, (squares * further).sqrt().recip());
                     }
                 }
             },
@@ -123,7 +123,7 @@ impl Recurrence {
             #[inline(always)]
             |task, _| {
                 let DeltaShape { key_heads, value_heads, key_dim, value_dim, .. } = shape;
-                let ((span, own), head, simd) = (span_of(task / value_heads), task % value_heads, cores.simd);
+                let ((span, own), head) = (span_of(task / value_heads), task % value_heads);
                 let heads = [shape.key_head(head), key_heads + shape.key_head(head), 2 * key_heads + head];
                 let [queries, keys, values] = heads.map(|head| &convolved[head_columns(shape, head).start * rows..]);
                 let (mut updates, mut results) = (Vec::with_capacity(own.len()), vec![0.0; own.len() * value_dim]);
@@ -134,7 +134,7 @@ impl Recurrence {
                         key: &keys[row * key_dim..][..key_dim],
                         value: &values[row * value_dim..][..value_dim],
                         kept: math::exp(simd, net.decay_rates[head] * (x.max(0.0) + (-x.abs()).exp().ln_1p())),
-                        strength: math::activate(simd, Activation::Sigmoid, strength[row * value_heads + head]),
+                        strength: math::sigmoid(simd, strength[row * value_heads + head]),
                     });
                 }
                 let len = head_len(shape);
@@ -147,7 +147,7 @@ impl Recurrence {
                 }
                 for (row, values) in own.zip(results.chunks_exact_mut(value_dim)) {
                     let start = (row * value_heads + head) * value_dim;
-                    math::rms_norm(values, &net.norm);
+                    math::rms_norm(simd, values, &net.norm);
                     math::gate(simd, Gating::Plain(Activation::Silu), &gate[start..], values);
                     // SAFETY: likewise.
                     unsafe { result.part(start, value_dim) }.copy_from_slice(values);
@@ -187,13 +187,9 @@ fn convolve<S: Simd>(simd: S, shape: DeltaShape, taps: &[f32], input: &[f32], hi
         sums.fill(0.0);
         for (at, weights) in (row..).zip(taps.chunks_exact(width)) {
             let source = if at < earlier { &history[at * width..] } else { &input[(at - earlier) * stride..] };
-            for ((sum, x), weight) in sums.iter_mut().zip(source).zip(weights) {
-                *sum += x * weight;
-            }
+            math::add_products(simd, sums, source, weights);
         }
-        for sum in sums {
-            *sum = math::activate(simd, Activation::Silu, *sum);
-        }
+        math::activate(simd, Activation::Silu, sums);
     }
     history.copy_within(rows.min(earlier) * width.., 0);
     for (row, held) in (0..rows).rev().zip(history.rchunks_exact_mut(width)) {

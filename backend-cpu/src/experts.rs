@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use castiron_graph::{Activation, Expert, Experts, Norm, Router, Vector, Weight};
+use castiron_graph::{Expert, Experts, Norm, Router, Vector, Weight};
 
 use crate::{
     buffer::size,
@@ -135,7 +135,7 @@ impl<S: Simd> Mixture<S> {
                     sums.fill(0.0)
                 }
                 for pick in row * per_row..(row + 1) * per_row {
-                    math::add_scaled(sums, outputs[pick], picks[pick].weight);
+                    math::add_scaled(cores.simd, sums, outputs[pick], picks[pick].weight);
                 }
             },
         );
@@ -200,9 +200,9 @@ impl<S: Simd> Mixture<S> {
                 self.choose(cores.simd, &scores[row * count..][..count], &mut picks[..self.chosen]);
                 if let Some(weights) = &self.shared_score {
                     let mut terms = rows[row].to_vec();
-                    math::rms_norm(&mut terms, &self.router_norm);
-                    math::apply_gains(&mut terms, weights, 1.0);
-                    let weight = math::activate(cores.simd, Activation::Sigmoid, math::sum(&terms, |x| x));
+                    math::rms_norm(cores.simd, &mut terms, &self.router_norm);
+                    math::apply_gains(cores.simd, &mut terms, weights, 1.0);
+                    let weight = math::sigmoid(cores.simd, math::sum(cores.simd, &terms));
                     picks[self.chosen] = Pick { expert: count, weight };
                 }
             },

@@ -155,26 +155,25 @@ impl<S: Simd> Task<'_, S> {
         let Job { product: Product { linear, gate }, residual, result, .. } = self.job;
         let (column, outputs) = (strip * STRIP, linear.matrix.outputs);
         let (sums, gates) = sums.split_at_mut(1);
-        let sums = linear.complete(column, &mut sums[0].0[..rows.len()]);
+        let sums = linear.complete(simd, column, &mut sums[0].0[..rows.len()]);
         if let Some((gate, gating)) = gate {
-            let gates = gate.complete(column, &mut gates[0].0[..rows.len()]);
+            let gates = gate.complete(simd, column, &mut gates[0].0[..rows.len()]);
             math::gate(simd, *gating, gates.as_flattened(), sums.as_flattened_mut());
         }
         for (row, sums) in rows.zip(sums) {
             let start = row * outputs + column;
             // SAFETY: each strip of each row is in one task.
             let result = unsafe { result.part(start, STRIP.min(outputs - column)) };
-            // Whole strips have a length that the compiler knows.
-            match (residual, result.first_chunk_mut::<STRIP>()) {
-                (None, Some(result)) => *result = *sums,
-                (Some(residual), Some(result)) => {
-                    math::add(sums, &residual[start..][..STRIP]);
-                    *result = *sums;
+            if let Some(residual) = residual {
+                math::add(simd, &mut sums[..result.len()], &residual[start..]);
+            }
+            // A whole strip is copied without a call.
+            if result.len() == STRIP {
+                for start in (0..STRIP / S::LANES).map(|vector| vector * S::LANES) {
+                    simd.store(simd.load(&sums[start..]), &mut result[start..]);
                 }
-                (_, None) => {
-                    math::add(sums, residual.map_or(&[], |residual| &residual[start..]));
-                    result.copy_from_slice(&sums[..result.len()]);
-                }
+            } else {
+                result.copy_from_slice(&sums[..result.len()]);
             }
         }
     }
@@ -183,13 +182,13 @@ impl<S: Simd> Task<'_, S> {
 impl<S: Simd> Linear<S> {
     /// Applies the matrix's scale and the bias to the sums of the strip that starts at `column`.
     #[inline(always)]
-    fn complete<'a>(&self, column: usize, sums: &'a mut [[f32; STRIP]]) -> &'a mut [[f32; STRIP]] {
+    fn complete<'a>(&self, simd: S, column: usize, sums: &'a mut [[f32; STRIP]]) -> &'a mut [[f32; STRIP]] {
         if self.matrix.scale != 1.0 {
-            math::scale(sums.as_flattened_mut(), self.matrix.scale);
+            math::scale(simd, sums.as_flattened_mut(), self.matrix.scale);
         }
         if let Some(bias) = &self.bias {
             for sums in &mut *sums {
-                math::add(sums, &bias[column..]);
+                math::add(simd, &mut sums[..STRIP.min(bias.len() - column)], &bias[column..]);
             }
         }
         sums

@@ -2,7 +2,6 @@
 //!
 //! Every kernel is written once, generic over [`Simd`], and an instruction set is one implementation of it. Kernels and
 //! all they call are `#[inline(always)]`, so that they are compiled within [`Simd::enable`] with its instructions.
-//! Loops over single elements need no more than that, as the compiler vectorises them.
 
 #[cfg(target_arch = "x86_64")]
 mod amx;
@@ -45,8 +44,6 @@ pub trait Simd: Copy + Send + Sync + 'static {
     const LANES: usize;
     /// The vectors that a kernel can keep in registers.
     const REGISTERS: usize;
-    /// Whether a multiplication and an addition are one instruction.
-    const FUSED: bool;
     /// Whether [`dot`](Self::dot) reads 8-bit codes as signed. Narrower codes are always unsigned.
     const SIGNED_BYTES: bool;
 
@@ -72,9 +69,18 @@ pub trait Simd: Copy + Send + Sync + 'static {
     fn store(self, vector: Self::Floats, values: &mut [f32]);
     /// Rounds to the nearest.
     fn store_f16(self, vector: Self::Floats, bytes: &mut [u8]);
+    fn add(self, a: Self::Floats, b: Self::Floats) -> Self::Floats;
+    fn div(self, a: Self::Floats, b: Self::Floats) -> Self::Floats;
     fn mul(self, a: Self::Floats, b: Self::Floats) -> Self::Floats;
-    /// `a * b + c`.
+    /// `a * b + c`, fused where that is fast.
     fn mul_add(self, a: Self::Floats, b: Self::Floats, c: Self::Floats) -> Self::Floats;
+    /// `then` where `a < b`, and elsewhere `otherwise`.
+    fn if_less(self, a: Self::Floats, b: Self::Floats, then: Self::Floats, otherwise: Self::Floats) -> Self::Floats;
+    /// The sum of the lanes.
+    fn total(self, vector: Self::Floats) -> f32;
+    /// The largest lane, of which none is NaN.
+    fn top(self, vector: Self::Floats) -> f32;
+    fn bits(self, vector: Self::Floats) -> Self::Words;
 
     fn splat_word(self, word: i32) -> Self::Words;
     fn load_words(self, bytes: &[u8]) -> Self::Words;
@@ -84,6 +90,11 @@ pub trait Simd: Copy + Send + Sync + 'static {
     fn load_i8(self, bytes: &[u8]) -> Self::Words;
     /// Widens `2 * LANES` i8 into the halves of the lanes.
     fn load_i8_pairs(self, bytes: &[u8]) -> Self::Words;
+    /// Stores the low byte of each lane.
+    fn store_i8(self, words: Self::Words, bytes: &mut [u8]);
+    fn total_words(self, words: Self::Words) -> i32;
+    fn top_word(self, words: Self::Words) -> i32;
+    fn max_words(self, a: Self::Words, b: Self::Words) -> Self::Words;
     fn and(self, a: Self::Words, b: Self::Words) -> Self::Words;
     fn xor(self, a: Self::Words, b: Self::Words) -> Self::Words;
     fn add_words(self, a: Self::Words, b: Self::Words) -> Self::Words;
@@ -121,12 +132,6 @@ pub trait Simd: Copy + Send + Sync + 'static {
     #[inline(always)]
     fn mask(self, words: Self::Words, mask: i32) -> Self::Words {
         self.and(words, self.splat_word(mask))
-    }
-
-    /// `a * b + c` on single elements, fused only where that is fast.
-    #[inline(always)]
-    fn scalar_mul_add(self, a: f32, b: f32, c: f32) -> f32 {
-        if Self::FUSED { a.mul_add(b, c) } else { a * b + c }
     }
 }
 

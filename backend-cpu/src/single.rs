@@ -38,18 +38,14 @@ pub fn run<S: Simd>(
         }
         Op::Embed(table) => embed(cores, batch, result, |token, row| {
             table.decode_row(token, row);
-            math::scale(row, table.scale());
+            row.iter_mut().for_each(|value| *value *= table.scale());
         }),
-        Op::RmsNorm(x, norm) => each_row!(x, |_, row| math::rms_norm(row, norm)),
-        Op::Bias(x, bias) => each_row!(x, |_, row| math::add(row, bias)),
-        Op::Add(a, b) => each_row!(a, |index, row| math::add(row, &inputs.get(*b)[index * width..])),
-        Op::Mul(a, b) => each_row!(a, |index, row| math::apply_gains(row, &inputs.get(*b)[index * width..], 1.0)),
-        Op::Activate(x, activation) => each_row!(x, |_, row| {
-            for value in row {
-                *value = math::activate(simd, *activation, *value);
-            }
-        }),
-        Op::Scale(x, factor) => each_row!(x, |_, row| math::scale(row, *factor)),
+        Op::RmsNorm(x, norm) => each_row!(x, |_, row| math::rms_norm(simd, row, norm)),
+        Op::Bias(x, bias) => each_row!(x, |_, row| math::add(simd, row, bias)),
+        Op::Add(a, b) => each_row!(a, |index, row| math::add(simd, row, &inputs.get(*b)[index * width..])),
+        Op::Mul(a, b) => each_row!(a, |index, row| math::apply_gains(simd, row, &inputs.get(*b)[index * width..], 1.0)),
+        Op::Activate(x, activation) => each_row!(x, |_, row| math::activate(simd, *activation, row)),
+        Op::Scale(x, factor) => each_row!(x, |_, row| math::scale(simd, row, *factor)),
         Op::SoftCap(x, cap) => each_row!(x, |_, row| math::soft_cap(simd, row, *cap)),
         Op::Columns(x, columns) => {
             let (source, source_width) = (inputs.get(*x), inputs.get(*x).len() / (result.len() / width));

@@ -65,7 +65,7 @@ macro_rules! stored_floats {
                 for (group, values) in head.as_chunks().0.iter().enumerate() {
                     side.put(bytes.as_chunks_mut().0, position, group, head.len(), $narrow(simd, values));
                 }
-                Self::from_f32(largest_magnitude(head)).is_finite()
+                Self::from_f32(largest_magnitude(simd, head)).is_finite()
             }
 
             #[inline(always)]
@@ -103,11 +103,11 @@ impl Stored for i8 {
     const GROUP_BYTES: usize = GROUP + 2;
 
     #[inline(always)]
-    fn store<S: Simd>(_: S, bytes: &mut [u8], side: Side, position: usize, head: &[f32]) -> bool {
+    fn store<S: Simd>(simd: S, bytes: &mut [u8], side: Side, position: usize, head: &[f32]) -> bool {
         let (codes, scales) = bytes.split_at_mut(head.len() * PAGE_POSITIONS);
         let mut holds = true;
         for (group, values) in head.chunks_exact(GROUP).enumerate() {
-            let scale = f16::from_f32(largest_magnitude(values) / 127.0);
+            let scale = f16::from_f32(largest_magnitude(simd, values) / 127.0);
             holds &= scale.is_finite();
             scales.as_chunks_mut().0[group * PAGE_POSITIONS + position] = scale.to_le_bytes();
             let inverse = scale.to_f32().recip();

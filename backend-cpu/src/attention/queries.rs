@@ -64,7 +64,7 @@ impl Weight {
     fn allow<S: Simd>(&mut self, simd: S, top: f32, sums: &mut [f32]) {
         if top > self.top {
             let factor = math::exp(simd, self.top - top);
-            math::scale(sums, factor);
+            math::scale(simd, sums, factor);
             *self = Self { top, total: self.total * factor };
         }
     }
@@ -83,7 +83,7 @@ impl Partial {
             weight.allow(simd, top, sums);
             let factor = math::exp(simd, top - weight.top);
             weight.total += factor * total;
-            math::add_scaled(sums, &other.sums[index * width..], factor);
+            math::add_scaled(simd, sums, &other.sums[index * width..], factor);
         }
     }
 }
@@ -165,7 +165,7 @@ impl Queries {
                     *score = if (position >= first) & (position < end) { *score } else { f32::NEG_INFINITY };
                 }
             }
-            weight.allow(simd, math::largest(scores), sums);
+            weight.allow(simd, math::largest(simd, scores), sums);
             weight.total += math::exponentiate(simd, scores, weight.top);
         }
     }

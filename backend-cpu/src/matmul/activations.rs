@@ -145,7 +145,7 @@ impl Activations {
                 &mut measures,
                 rows[0].0.len(),
                 #[inline(always)]
-                |index, measures| *measures = measure(rows[index].0, norm, rows[index].1),
+                |index, measures| *measures = measure(cores.simd, rows[index].0, norm, rows[index].1),
             );
         }
 
@@ -189,13 +189,14 @@ fn take<'a, T>(rest: &mut &'a mut [T], count: usize) -> &'a mut [T] {
 }
 
 #[inline(always)]
-fn measure(row: &[f32], norm: Option<&Norm>, has_runs: bool) -> Measures {
-    let factor = if let Some(norm) = norm { math::inverse_rms(row, norm.epsilon) } else { 1.0 };
+fn measure<S: Simd>(simd: S, row: &[f32], norm: Option<&Norm>, has_runs: bool) -> Measures {
+    let factor = if let Some(norm) = norm { math::inverse_rms(simd, row, norm.epsilon) } else { 1.0 };
     let outlier_scale = match has_runs {
         true => outlier_scale(
+            simd,
             row.len() / RUN,
             #[inline(always)]
-            |run| normed(row, run * RUN, norm, factor),
+            |run| normed(simd, row, run * RUN, norm, factor),
         ),
         false => 0.0,
     };
@@ -204,18 +205,18 @@ fn measure(row: &[f32], norm: Option<&Norm>, has_runs: bool) -> Measures {
 
 /// A run's worth of a row.
 #[inline(always)]
-fn normed(row: &[f32], start: usize, norm: Option<&Norm>, factor: f32) -> [f32; RUN] {
+fn normed<S: Simd>(simd: S, row: &[f32], start: usize, norm: Option<&Norm>, factor: f32) -> [f32; RUN] {
     let mut values = [0.0; RUN];
-    copy_normed(row, start, norm, factor, &mut values);
+    copy_normed(simd, row, start, norm, factor, &mut values);
     values
 }
 
 #[inline(always)]
-fn copy_normed(row: &[f32], start: usize, norm: Option<&Norm>, factor: f32, values: &mut [f32]) {
+fn copy_normed<S: Simd>(simd: S, row: &[f32], start: usize, norm: Option<&Norm>, factor: f32, values: &mut [f32]) {
     let len = values.len();
     values.copy_from_slice(&row[start..][..len]);
     if let Some(norm) = norm {
-        math::apply_gains(values, &norm.gains[start..][..len], factor);
+        math::apply_gains(simd, values, &norm.gains[start..][..len], factor);
     }
 }
 
@@ -225,19 +226,19 @@ impl Piece<'_, '_> {
         let Self { rows, measures, start, .. } = *self;
         let width = SEGMENT.min(rows[0].len() - start);
         for ((floats, row), measures) in self.floats.chunks_exact_mut(SEGMENT).zip(rows).zip(measures) {
-            copy_normed(row, start, norm, measures.factor, &mut floats[..width]);
+            copy_normed(simd, row, start, norm, measures.factor, &mut floats[..width]);
         }
 
         let mut room = mem::take(&mut self.room);
         for (column, runs) in self.runs.iter_mut().enumerate() {
             let mut count = 0;
             for (index, (row, measures)) in rows.iter().zip(measures).enumerate() {
-                let values = normed(row, start + column * RUN, norm, measures.factor);
-                let run = Run::round(&values, index);
+                let mut values = normed(simd, row, start + column * RUN, norm, measures.factor);
+                let run = Run::round(simd, &mut values, index);
                 room[count] = run;
                 count += 1;
                 if run.scale > measures.outlier_scale {
-                    room[count] = Run::round(&run.remainder(&values), index);
+                    room[count] = Run::round(simd, &mut values, index);
                     count += 1;
                 }
             }
@@ -251,7 +252,7 @@ impl Piece<'_, '_> {
                     for (index, (row, measures)) in rows.iter().zip(measures).enumerate() {
                         let squares = &mut self.squares[index / Square::SIDE * COLUMNS..][..width / RUN];
                         for (column, square) in squares.iter_mut().enumerate() {
-                            let values = normed(row, start + column * RUN, norm, measures.factor);
+                            let values = normed(simd, row, start + column * RUN, norm, measures.factor);
                             square.0[index % Square::SIDE] = tiles.narrow(&values);
                         }
                     }

@@ -81,8 +81,10 @@ pub fn multiply<S: Simd, F: Format>(simd: S, strip: &[u8], band: &Band, sums: &m
                 for (bytes, columns) in set.chunks_exact(together * tile_bytes).zip(band.runs.chunks_exact(F::GROUPS)) {
                     for (index, runs) in columns.iter().enumerate() {
                         let share = together * tile_bytes / F::GROUPS;
+                        // A block is not read in order, so the distance counts from its end.
+                        let ahead = bytes.as_ptr().wrapping_add(bytes.len() + PREFETCH_BYTES + index * share);
                         for line in 0..share.div_ceil(64) {
-                            simd.prefetch(bytes.as_ptr().wrapping_add(PREFETCH_BYTES + index * share + line * 64));
+                            simd.prefetch(ahead.wrapping_add(line * 64));
                         }
                         let first = F::unpack(Block { simd, bytes }, index);
                         if const { tiles_together::<S>() == 2 } {

@@ -168,7 +168,7 @@ impl<S: Simd> Matrix<S> {
             bytes[at..][..size].copy_from_slice(&packed[packed_at + lane * size..][..size]);
         });
         self.weight_type.decode(&bytes, values);
-        crate::math::scale(values, self.scale / unit);
+        values.iter_mut().for_each(|value| *value *= self.scale / unit);
     }
 }
 

@@ -3,7 +3,10 @@
 //! Rounding has a scale for every 32 values, and its error grows with the largest of them. So a few runs with outliers
 //! make most of a row's error, and those are given a second run that holds what the first one lost.
 
-use crate::math::{self, ROUNDER};
+use crate::{
+    math::{self, ROUNDER},
+    simd::Simd,
+};
 
 /// The values in a [`Run`].
 pub const RUN: usize = 32;
@@ -28,47 +31,42 @@ pub struct Run {
 }
 
 impl Run {
+    /// Leaves in `values` what rounding took from them.
     #[inline(always)]
-    pub fn round(values: &[f32; RUN], row: usize) -> Self {
-        let largest = math::largest_magnitude(values);
-        let inverse = if largest > 1e-36 { 127.0 / largest } else { 0.0 };
-        let (mut codes, mut negated_halves) = ([0i8; RUN], [0; 2]);
-        for index in 0..RUN {
-            codes[index] = (values[index] * inverse + ROUNDER).to_bits() as i8;
+    pub fn round<S: Simd>(simd: S, values: &mut [f32; RUN], row: usize) -> Self {
+        let largest = math::largest_magnitude(simd, values);
+        let (scale, inverse) = (largest * (1.0 / 127.0), if largest > 1e-36 { 127.0 / largest } else { 0.0 });
+        let (mut codes, mut sums) = ([0; RUN], simd.splat_word(0));
+        for start in (0..RUN / S::LANES).map(|vector| vector * S::LANES) {
+            let exact = simd.load(&values[start..]);
+            let shifted = simd.mul_add(exact, simd.splat(inverse), simd.splat(ROUNDER));
+            simd.store_i8(simd.bits(shifted), &mut codes[start..]);
+            // Each half's sum takes 16 bits of a word. The second's shift drops the rounder's bits.
+            let low = simd.add_words(simd.bits(shifted), simd.splat_word(-(ROUNDER.to_bits() as i32)));
+            sums = simd.add_words(sums, if start < RUN / 2 { low } else { simd.shift_left(simd.bits(shifted), 16) });
+            let code = simd.add(shifted, simd.splat(-ROUNDER));
+            simd.store(simd.mul_add(code, simd.splat(-scale), exact), &mut values[start..]);
         }
-        for (negated, codes) in negated_halves.iter_mut().zip(codes.as_chunks::<{ RUN / 2 }>().0) {
-            // Unsigned bytes have an instruction for their sum.
-            *negated = 64 * RUN as i32;
-            *negated -= codes.iter().map(|&code| i32::from(code as u8 ^ 128)).sum::<i32>();
-        }
-        let negated_sum = negated_halves[0] + negated_halves[1];
+        let both = simd.total_words(sums).wrapping_neg();
+        let first = i32::from(both as i16);
+        let second = both.wrapping_sub(first) >> 16;
         Self {
             codes: bytemuck::cast(codes),
-            scale: largest * (1.0 / 127.0),
-            negated_sum,
-            negated_halves,
+            scale,
+            negated_sum: first + second,
+            negated_halves: [first, second],
             row: row as u32,
         }
-    }
-
-    /// What rounding took from `values`.
-    #[inline(always)]
-    pub fn remainder(&self, values: &[f32; RUN]) -> [f32; RUN] {
-        let (mut remainder, codes) = (*values, bytemuck::cast::<_, [i8; RUN]>(self.codes));
-        for index in 0..RUN {
-            remainder[index] -= f32::from(codes[index]) * self.scale;
-        }
-        remainder
     }
 }
 
 /// The scale above which one of a row's runs is refined.
 #[inline(always)]
-pub fn outlier_scale(runs: usize, values: impl Fn(usize) -> [f32; RUN]) -> f32 {
+pub fn outlier_scale<S: Simd>(simd: S, runs: usize, values: impl Fn(usize) -> [f32; RUN]) -> f32 {
     // The bits of a float are close to its logarithm.
     let mut bits = 0;
     for run in 0..runs {
-        bits += u64::from(math::largest_magnitude(&values(run)).to_bits());
+        bits += u64::from(math::largest_magnitude(simd, &values(run)).to_bits());
     }
     f32::from_bits((bits / runs as u64) as u32) * (OUTLIER / 127.0)
 }

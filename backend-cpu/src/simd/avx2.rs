@@ -14,10 +14,20 @@ impl Avx2 {
     }
 }
 
+/// Combines the lanes of a vector of floats or of words with a 128-bit instruction.
+macro_rules! reduce {
+    ($words:expr, $combine:ident, $type:ty) => {{
+        let [low, high]: [__m128i; 2] = bytemuck::cast($words);
+        let combine = |a, b| bytemuck::cast($combine(bytemuck::cast::<__m128i, _>(a), bytemuck::cast::<__m128i, _>(b)));
+        let four = combine(low, high);
+        let two = combine(four, _mm_shuffle_epi32::<0b1110>(four));
+        bytemuck::cast::<__m128i, [$type; 4]>(combine(two, _mm_shuffle_epi32::<0b01>(two)))[0]
+    }};
+}
+
 impl Simd for Avx2 {
     const LANES: usize = 8;
     const REGISTERS: usize = 16;
-    const FUSED: bool = true;
     const SIGNED_BYTES: bool = true;
 
     type Floats = __m256;
@@ -54,14 +64,29 @@ impl Simd for Avx2 {
         fn store_f16(vector: __m256, bytes: &mut [u8]) {
             _mm_storeu_si128(bytes[..16].as_mut_ptr().cast(), _mm256_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(vector))
         }
+        fn add(a: __m256, b: __m256) -> __m256 { _mm256_add_ps(a, b) }
+        fn div(a: __m256, b: __m256) -> __m256 { _mm256_div_ps(a, b) }
         fn mul(a: __m256, b: __m256) -> __m256 { _mm256_mul_ps(a, b) }
         fn mul_add(a: __m256, b: __m256, c: __m256) -> __m256 { _mm256_fmadd_ps(a, b, c) }
+        fn if_less(a: __m256, b: __m256, then: __m256, otherwise: __m256) -> __m256 {
+            _mm256_blendv_ps(otherwise, then, _mm256_cmp_ps::<_CMP_LT_OQ>(a, b))
+        }
+        fn total(vector: __m256) -> f32 { reduce!(vector, _mm_add_ps, f32) }
+        fn top(vector: __m256) -> f32 { reduce!(vector, _mm_max_ps, f32) }
+        fn bits(vector: __m256) -> __m256i { _mm256_castps_si256(vector) }
 
         fn splat_word(word: i32) -> __m256i { _mm256_set1_epi32(word) }
         fn load_words(bytes: &[u8]) -> __m256i { _mm256_loadu_si256(bytes[..32].as_ptr().cast()) }
         fn load_u16(bytes: &[u8]) -> __m256i { _mm256_cvtepu16_epi32(_mm_loadu_si128(bytes[..16].as_ptr().cast())) }
         fn load_i8(bytes: &[u8]) -> __m256i { _mm256_cvtepi8_epi32(_mm_loadl_epi64(bytes[..8].as_ptr().cast())) }
         fn load_i8_pairs(bytes: &[u8]) -> __m256i { _mm256_cvtepi8_epi16(_mm_loadu_si128(bytes[..16].as_ptr().cast())) }
+        fn store_i8(words: __m256i, bytes: &mut [u8]) {
+            let [low, high]: [__m128i; 2] = bytemuck::cast(_mm256_shuffle_epi8(words, _mm256_set1_epi32(0x0c08_0400)));
+            _mm_storel_epi64(bytes[..8].as_mut_ptr().cast(), _mm_unpacklo_epi32(low, high))
+        }
+        fn total_words(words: __m256i) -> i32 { reduce!(words, _mm_add_epi32, i32) }
+        fn top_word(words: __m256i) -> i32 { reduce!(words, _mm_max_epi32, i32) }
+        fn max_words(a: __m256i, b: __m256i) -> __m256i { _mm256_max_epi32(a, b) }
         fn and(a: __m256i, b: __m256i) -> __m256i { _mm256_and_si256(a, b) }
         fn xor(a: __m256i, b: __m256i) -> __m256i { _mm256_xor_si256(a, b) }
         fn add_words(a: __m256i, b: __m256i) -> __m256i { _mm256_add_epi32(a, b) }

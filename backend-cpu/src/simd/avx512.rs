@@ -22,7 +22,6 @@ impl Avx512 {
 impl Simd for Avx512 {
     const LANES: usize = 16;
     const REGISTERS: usize = 32;
-    const FUSED: bool = true;
     const SIGNED_BYTES: bool = false;
 
     type Floats = __m512;
@@ -76,8 +75,16 @@ impl Simd for Avx512 {
         fn store_f16(vector: __m512, bytes: &mut [u8]) {
             _mm256_storeu_si256(bytes[..32].as_mut_ptr().cast(), _mm512_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(vector))
         }
+        fn add(a: __m512, b: __m512) -> __m512 { _mm512_add_ps(a, b) }
+        fn div(a: __m512, b: __m512) -> __m512 { _mm512_div_ps(a, b) }
         fn mul(a: __m512, b: __m512) -> __m512 { _mm512_mul_ps(a, b) }
         fn mul_add(a: __m512, b: __m512, c: __m512) -> __m512 { _mm512_fmadd_ps(a, b, c) }
+        fn if_less(a: __m512, b: __m512, then: __m512, otherwise: __m512) -> __m512 {
+            _mm512_mask_blend_ps(_mm512_cmp_ps_mask::<_CMP_LT_OQ>(a, b), otherwise, then)
+        }
+        fn total(vector: __m512) -> f32 { _mm512_reduce_add_ps(vector) }
+        fn top(vector: __m512) -> f32 { _mm512_reduce_max_ps(vector) }
+        fn bits(vector: __m512) -> __m512i { _mm512_castps_si512(vector) }
 
         fn splat_word(word: i32) -> __m512i { _mm512_set1_epi32(word) }
         fn load_words(bytes: &[u8]) -> __m512i { _mm512_loadu_si512(bytes[..64].as_ptr().cast()) }
@@ -86,6 +93,12 @@ impl Simd for Avx512 {
         fn load_i8_pairs(bytes: &[u8]) -> __m512i {
             _mm512_cvtepi8_epi16(_mm256_loadu_si256(bytes[..32].as_ptr().cast()))
         }
+        fn store_i8(words: __m512i, bytes: &mut [u8]) {
+            _mm_storeu_si128(bytes[..16].as_mut_ptr().cast(), _mm512_cvtepi32_epi8(words))
+        }
+        fn total_words(words: __m512i) -> i32 { _mm512_reduce_add_epi32(words) }
+        fn top_word(words: __m512i) -> i32 { _mm512_reduce_max_epi32(words) }
+        fn max_words(a: __m512i, b: __m512i) -> __m512i { _mm512_max_epi32(a, b) }
         fn and(a: __m512i, b: __m512i) -> __m512i { _mm512_and_si512(a, b) }
         fn xor(a: __m512i, b: __m512i) -> __m512i { _mm512_xor_si512(a, b) }
         fn add_words(a: __m512i, b: __m512i) -> __m512i { _mm512_add_epi32(a, b) }

@@ -37,7 +37,6 @@ fn read<const SIZE: usize, T: bytemuck::Pod>(bytes: &[u8]) -> T {
 impl Simd for Neon {
     const LANES: usize = 4;
     const REGISTERS: usize = 32;
-    const FUSED: bool = true;
     const SIGNED_BYTES: bool = true;
 
     type Floats = float32x4_t;
@@ -78,8 +77,16 @@ impl Simd for Neon {
         fn store_f16(vector: float32x4_t, bytes: &mut [u8]) {
             vst1_u8(bytes[..8].as_mut_ptr(), vreinterpret_u8_f16(vcvt_f16_f32(vector)))
         }
+        fn add(a: float32x4_t, b: float32x4_t) -> float32x4_t { vaddq_f32(a, b) }
+        fn div(a: float32x4_t, b: float32x4_t) -> float32x4_t { vdivq_f32(a, b) }
         fn mul(a: float32x4_t, b: float32x4_t) -> float32x4_t { vmulq_f32(a, b) }
         fn mul_add(a: float32x4_t, b: float32x4_t, c: float32x4_t) -> float32x4_t { vfmaq_f32(c, a, b) }
+        fn if_less(a: float32x4_t, b: float32x4_t, then: float32x4_t, otherwise: float32x4_t) -> float32x4_t {
+            vbslq_f32(vcltq_f32(a, b), then, otherwise)
+        }
+        fn total(vector: float32x4_t) -> f32 { vaddvq_f32(vector) }
+        fn top(vector: float32x4_t) -> f32 { vmaxvq_f32(vector) }
+        fn bits(vector: float32x4_t) -> int32x4_t { vreinterpretq_s32_f32(vector) }
 
         fn splat_word(word: i32) -> int32x4_t { vdupq_n_s32(word) }
         fn load_words(bytes: &[u8]) -> int32x4_t { vreinterpretq_s32_u8(vld1q_u8(bytes[..16].as_ptr())) }
@@ -88,6 +95,13 @@ impl Simd for Neon {
             vmovl_s16(vget_low_s16(vmovl_s8(vcreate_s8(read::<4, u32>(bytes).into()))))
         }
         fn load_i8_pairs(bytes: &[u8]) -> int32x4_t { vreinterpretq_s32_s16(vmovl_s8(vcreate_s8(read::<8, _>(bytes)))) }
+        fn store_i8(words: int32x4_t, bytes: &mut [u8]) {
+            let narrow = vmovn_s16(vcombine_s16(vmovn_s32(words), vdup_n_s16(0)));
+            bytes[..4].copy_from_slice(&vget_lane_s32::<0>(vreinterpret_s32_s8(narrow)).to_le_bytes())
+        }
+        fn total_words(words: int32x4_t) -> i32 { vaddvq_s32(words) }
+        fn top_word(words: int32x4_t) -> i32 { vmaxvq_s32(words) }
+        fn max_words(a: int32x4_t, b: int32x4_t) -> int32x4_t { vmaxq_s32(a, b) }
         fn and(a: int32x4_t, b: int32x4_t) -> int32x4_t { vandq_s32(a, b) }
         fn xor(a: int32x4_t, b: int32x4_t) -> int32x4_t { veorq_s32(a, b) }
         fn add_words(a: int32x4_t, b: int32x4_t) -> int32x4_t { vaddq_s32(a, b) }

@@ -5,6 +5,8 @@ use std::array::from_fn;
 use super::{NoTiles, Simd, Table};
 
 const LANES: usize = 4;
+/// Whether a multiplication and an addition are one instruction.
+const FUSED: bool = cfg!(any(target_arch = "aarch64", target_feature = "fma"));
 
 #[derive(Clone, Copy)]
 pub struct Portable;
@@ -32,7 +34,6 @@ type Words = [i32; LANES];
 impl Simd for Portable {
     const LANES: usize = LANES;
     const REGISTERS: usize = 16;
-    const FUSED: bool = cfg!(any(target_arch = "aarch64", target_feature = "fma"));
     const SIGNED_BYTES: bool = true;
 
     type Floats = Floats;
@@ -49,10 +50,17 @@ impl Simd for Portable {
         fn load(values: &[f32]) -> Floats { |lane| values[..LANES][lane] }
         fn mul(a: Floats, b: Floats) -> Floats { |lane| a[lane] * b[lane] }
         fn mul_add(a: Floats, b: Floats, c: Floats) -> Floats {
-            |lane| Portable.scalar_mul_add(a[lane], b[lane], c[lane])
+            |lane| if FUSED { a[lane].mul_add(b[lane], c[lane]) } else { a[lane] * b[lane] + c[lane] }
         }
+        fn add(a: Floats, b: Floats) -> Floats { |lane| a[lane] + b[lane] }
+        fn div(a: Floats, b: Floats) -> Floats { |lane| a[lane] / b[lane] }
+        fn if_less(a: Floats, b: Floats, then: Floats, otherwise: Floats) -> Floats {
+            |lane| if a[lane] < b[lane] { then[lane] } else { otherwise[lane] }
+        }
+        fn bits(vector: Floats) -> Words { |lane| vector[lane].to_bits() as i32 }
 
         fn splat_word(word: i32) -> Words { |_| word }
+        fn max_words(a: Words, b: Words) -> Words { |lane| a[lane].max(b[lane]) }
         fn and(a: Words, b: Words) -> Words { |lane| a[lane] & b[lane] }
         fn xor(a: Words, b: Words) -> Words { |lane| a[lane] ^ b[lane] }
         fn add_words(a: Words, b: Words) -> Words { |lane| a[lane].wrapping_add(b[lane]) }
@@ -64,6 +72,31 @@ impl Simd for Portable {
         fn look_up(table: [i8; 16], indices: Words) -> Words {
             |lane| i32::from_le_bytes(indices[lane].to_le_bytes().map(|index| table[usize::from(index & 15)] as u8))
         }
+    }
+
+    #[inline(always)]
+    fn total(self, [a, b, c, d]: Floats) -> f32 {
+        (a + c) + (b + d)
+    }
+
+    #[inline(always)]
+    fn top(self, [a, b, c, d]: Floats) -> f32 {
+        a.max(c).max(b.max(d))
+    }
+
+    #[inline(always)]
+    fn total_words(self, words: Words) -> i32 {
+        words.into_iter().fold(0, i32::wrapping_add)
+    }
+
+    #[inline(always)]
+    fn top_word(self, [a, b, c, d]: Words) -> i32 {
+        a.max(c).max(b.max(d))
+    }
+
+    #[inline(always)]
+    fn store_i8(self, words: Words, bytes: &mut [u8]) {
+        bytes[..LANES].copy_from_slice(&words.map(|word| word as u8));
     }
 
     #[inline(always)]
