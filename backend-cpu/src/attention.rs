@@ -12,7 +12,7 @@ use std::{
 };
 
 use castiron_graph::{
-    Attention as Shape, CacheType, Error, Limits, PAGE_POSITIONS, Result, Row,
+    Activation, Attention as Shape, CacheType, Error, Gating, Limits, PAGE_POSITIONS, Result, Row,
     fusion::{AttentionStage, Keys},
 };
 use half::{bf16, f16};
@@ -132,9 +132,13 @@ impl<S: Simd> Pass<'_, S> {
     #[inline(always)]
     fn store<T: Stored>(&self, side: Side, head: usize, source: &[f32], pages: &mut [u8]) -> bool {
         let shape @ Shape { kv_heads, head_dim, .. } = self.stage.shape;
+        let [_, key_norm, value_norm] = &self.stage.norms;
         let (mut padded, mut held) = (vec![0.0; self.width], true);
         for (index, row) in self.batch.rows.iter().enumerate() {
             padded[..head_dim].copy_from_slice(&source[(index * kv_heads + head) * head_dim..][..head_dim]);
+            if let Some(norm) = if side == Side::Keys { key_norm } else { value_norm } {
+                math::rms_norm(self.cores.simd, &mut padded[..head_dim], norm);
+            }
             if let (Side::Keys, Some(rotation)) = (side, self.rotation) {
                 rotation.turn(index, &mut padded[..head_dim]);
             }
@@ -235,6 +239,9 @@ impl<S: Simd> Pass<'_, S> {
         for ((row, head), padded) in self.members(group).zip(values.chunks_exact_mut(self.width)) {
             let (query, position) = (&mut padded[..head_dim], self.batch.rows[row].position);
             query.copy_from_slice(&source[(row * heads + head) * head_dim..][..head_dim]);
+            if let [Some(norm), ..] = &self.stage.norms {
+                math::rms_norm(self.cores.simd, query, norm);
+            }
             if let Some(rotation) = self.rotation {
                 rotation.turn(row, query);
             }
@@ -269,6 +276,14 @@ impl<S: Simd> Pass<'_, S> {
             let result = unsafe { result.part(start, head_dim) };
             result.copy_from_slice(&sums[..head_dim]);
             math::scale(self.cores.simd, result, weight.total.recip());
+            if let Some(gate) = self.stage.gate {
+                math::gate(
+                    self.cores.simd,
+                    Gating::Plain(Activation::Sigmoid),
+                    &self.inputs.get(gate)[start..],
+                    result,
+                );
+            }
         }
     }
 }

@@ -24,8 +24,16 @@ use crate::{
     workspace::Workspace,
 };
 
-#[allow(clippy::needless_update)]
-const FUSIONS: Accepts = Accepts { norm: true, epilogue: true, merged: usize::MAX, rope: true, ..Accepts::NOTHING };
+const FUSIONS: Accepts = Accepts {
+    norm: true,
+    epilogue: true,
+    merged: usize::MAX,
+    rope: true,
+    shared_rope: true,
+    head_norms: true,
+    attention_gate: true,
+    ..Accepts::NOTHING
+};
 
 enum Work<S: Simd> {
     Matmul(Rows, Matmul<S>),
@@ -150,7 +158,7 @@ impl<S: Simd> Evaluate for Program<S> {
             match work {
                 Work::Matmul(rows, stage) => stage.run(cores, &inputs, tiled(rows), results, room),
                 Work::Attention(stage) => {
-                    let owner = if let Keys::Shared(owner) = stage.keys { owner } else { stage.output };
+                    let owner = if let Keys::Shared(owner) = stage.keys { owner } else { stage.node };
                     let cache = self.caches.get_mut(&owner).expect("every attention node has a cache");
                     cache.attend(cores, stage, &batch, &inputs, results[0], &mut self.angles)?
                 }
