@@ -2,7 +2,7 @@
 
 use std::{num::NonZeroUsize, path::Path};
 
-use castiron::{CacheType, Device, DeviceChoice, Model, Options, Progress, Stage, WeightType};
+use castiron::{CacheType, Device, DeviceChoice, InstructionSet, Model, Options, Progress, Stage, WeightType};
 
 use crate::{Result, terminal};
 
@@ -17,6 +17,9 @@ pub struct DeviceArgs {
     /// CPU threads [default: one for each physical core]
     #[arg(short, long, value_name = "N")]
     threads: Option<NonZeroUsize>,
+    /// Use no more of the CPU than this instruction set: portable, neon, avx2, avx512 or amx
+    #[arg(long, value_name = "TIER")]
+    cpu_tier: Option<InstructionSet>,
     /// Use no more of the GPU than an older architecture has: sm_75, sm_80, sm_89 or portable
     #[arg(long, value_name = "TIER")]
     gpu_tier: Option<String>,
@@ -31,7 +34,7 @@ impl DeviceArgs {
 
     fn options(&self) -> Options {
         let (threads, gpu_tier) = (self.threads.map(Into::into), self.gpu_tier.clone());
-        Options { device: self.device, threads, gpu_tier, ..Options::default() }
+        Options { device: self.device, threads, cpu_tier: self.cpu_tier, gpu_tier, ..Options::default() }
     }
 }
 
