@@ -65,7 +65,7 @@ fn read<S: Simd>(simd: S, bytes: &[u8]) -> usize {
         || {
             let mut digest = simd.splat_word(0);
             for vector in bytes.chunks_exact(4 * S::LANES) {
-                simd.prefetch(vector.as_ptr().wrapping_add(crate::matmul::PREFETCH_BYTES));
+                simd.read_ahead(vector.as_ptr(), vector.len());
                 digest = simd.xor(digest, simd.load_words(vector));
             }
             black_box(digest);

@@ -11,7 +11,6 @@ use crate::{
     buffer::{Buffer, size},
     cores::{Cores, Disjoint},
     math,
-    matmul::PREFETCH_BYTES,
     plan::Batch,
     simd::Simd,
 };
@@ -208,8 +207,8 @@ fn advance_columns<S: Simd>(
     let (zeros, mut padded) = ([simd.splat(0.0); 2], [0.0; COLUMNS]);
     let mut recalled = zeros;
     for (line, &key) in state.chunks_exact(2 * S::LANES).zip(updates[0].key) {
+        simd.read_ahead(line.as_ptr().cast(), size_of_val(line));
         for half in 0..2 {
-            simd.prefetch(line.as_ptr().wrapping_add(half * S::LANES).cast::<u8>().wrapping_add(PREFETCH_BYTES));
             recalled[half] = simd.mul_add(simd.load(&line[half * S::LANES..]), simd.splat(key), recalled[half]);
         }
     }

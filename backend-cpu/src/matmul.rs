@@ -19,7 +19,6 @@ use std::{ops::Range, sync::Mutex};
 
 pub use activations::{Activations, Band, Demand, Forms, Source};
 use castiron_graph::{Gating, Result, Vector};
-pub use integer::PREFETCH_BYTES;
 pub use matrix::{Matrices, Matrix, Use};
 pub use stage::Matmul;
 pub use tiled::FEW_ROWS;

@@ -17,9 +17,12 @@ mod tiles;
 #[cfg(target_arch = "aarch64")]
 pub use neon::Neon;
 pub use portable::Portable;
-pub use tiles::{NoTiles, Square, Tiles};
+pub use tiles::{Line, NoTiles, Square, Tiles};
 #[cfg(target_arch = "x86_64")]
 pub use {avx2::Avx2, avx512::Avx512};
+
+/// How far ahead a stream is asked for. The processor's own prefetcher stops at each page.
+const READ_AHEAD: usize = 4096;
 
 /// Entries for [`Simd::gather_pairs`].
 #[repr(C, align(64))]
@@ -123,6 +126,24 @@ pub trait Simd: Copy + Send + Sync + 'static {
     /// Asks for a line to be brought to the second-level cache. The address need not be valid.
     #[inline(always)]
     fn prefetch(self, _address: *const u8) {}
+
+    /// The same for the first-level cache.
+    #[inline(always)]
+    fn prefetch_near(self, _address: *const u8) {}
+
+    /// For a kernel that reads a long stream and has come to these bytes, asks for as many further on.
+    #[inline(always)]
+    fn read_ahead(self, start: *const u8, bytes: usize) {
+        for line in 0..bytes.div_ceil(64) {
+            self.prefetch_near(start.wrapping_add(READ_AHEAD + 64 * line));
+        }
+        // The Xeons that have tiles are far from their memory, and only their second level can wait for enough lines.
+        if self.tiles().is_some() {
+            for line in 0..bytes.div_ceil(64) {
+                self.prefetch(start.wrapping_add(2 * READ_AHEAD + 64 * line));
+            }
+        }
+    }
 
     #[inline(always)]
     fn load_bf16(self, bytes: &[u8]) -> Self::Floats {

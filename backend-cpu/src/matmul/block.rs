@@ -3,7 +3,7 @@
 use castiron_quant::codebook::E2M1_DOUBLED;
 
 use super::{
-    integer::{Block, Codes, Group, Offsets},
+    integer::{Block, Codes, Group, Offsets, tiles_together},
     rounding::RUN,
 };
 use crate::{
@@ -21,25 +21,31 @@ fn locate<const BITS: usize, const STRIDE: usize>(index: usize) -> (usize, usize
     (bit / 8 * STRIDE + index % STRIDE, bit % 8)
 }
 
-impl<S: Simd> Block<'_, S> {
+impl<'a, S: Simd> Block<'a, S> {
+    /// Each lane's unit of that place and size.
+    #[inline(always)]
+    fn units(self, at: usize, size: usize) -> &'a [u8] {
+        &self.bytes[(at * tiles_together::<S>() + self.tile * size) * S::LANES..]
+    }
+
     #[inline(always)]
     pub fn f16(self, at: usize) -> S::Floats {
-        self.simd.load_f16(&self.bytes[at * S::LANES..])
+        self.simd.load_f16(self.units(at, 2))
     }
 
     #[inline(always)]
     pub fn i8(self, at: usize) -> S::Words {
-        self.simd.load_i8(&self.bytes[at * S::LANES..])
+        self.simd.load_i8(self.units(at, 1))
     }
 
     #[inline(always)]
     pub fn u16(self, at: usize) -> S::Words {
-        self.simd.load_u16(&self.bytes[at * S::LANES..])
+        self.simd.load_u16(self.units(at, 2))
     }
 
     #[inline(always)]
     pub fn word(self, at: usize) -> S::Words {
-        self.simd.load_words(&self.bytes[at * S::LANES..])
+        self.simd.load_words(self.units(at, 4))
     }
 
     /// `count` bits of a byte, from bit `first`.
@@ -184,17 +190,13 @@ impl<S: Simd> Block<'_, S> {
         simd.mul(simd.reinterpret(simd.shift_left(half, 23)), simd.reinterpret(simd.shift_left(other_half, 23)))
     }
 
-    /// Half of each of two E4M3 scales, whose signs are ignored and of which 0x7f is zero.
+    /// Half of an E4M3 scale, whose sign is ignored and of which 0x7f is zero.
     #[inline(always)]
-    pub fn halved_e4m3_scales(self, at: usize) -> [S::Floats; 2] {
-        let (simd, bytes) = (self.simd, self.simd.load_i8_pairs(&self.bytes[at * S::LANES..]));
+    pub fn halved_e4m3_scale(self, at: usize) -> S::Floats {
         // With its sign flipped, 0x7f is the one byte that carries when 1 is added.
-        let flipped = simd.xor(simd.mask(bytes, EVEN_BYTES), simd.splat_word(0x0080_0080));
-        let carries = simd.mask(simd.add_words(flipped, simd.splat_word(0x0001_0001)), 0x0100_0100);
-        let cleared = simd.add_words(flipped, simd.shift_right(carries, 8));
-        let [first, second] = simd.convert_f16_pairs(simd.shift_left(simd.mask(cleared, 0x007f_007f), 7));
-        let factor = simd.splat(E4M3::UNIT / 2.0);
-        [simd.mul(first, factor), simd.mul(second, factor)]
+        let (simd, flipped) = (self.simd, self.simd.xor(self.bits(at, 0, 8), self.simd.splat_word(0x80)));
+        let cleared = simd.add_words(flipped, simd.shift_right(simd.add_words(flipped, simd.splat_word(1)), 8));
+        simd.mul(simd.convert_f16(simd.shift_left(simd.mask(cleared, 0x7f), 7)), simd.splat(E4M3::UNIT / 2.0))
     }
 
     /// `2 * scale * code` for E2M1 codes.

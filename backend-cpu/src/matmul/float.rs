@@ -1,6 +1,6 @@
 //! Products in f32, with no rounding of the activations.
 
-use super::{PREFETCH_BYTES, SEGMENT, STRIP, Sums, activations::Band, matrix::Layout};
+use super::{SEGMENT, STRIP, Sums, activations::Band, matrix::Layout};
 use crate::{
     product::{Element, Strided, accumulate},
     simd::Simd,
@@ -18,7 +18,7 @@ struct Panel([f32; PANEL]);
 
 pub fn layout<S: Simd, E: Element>() -> Layout<S> {
     let fields = const { &[(1, E::BYTES)] };
-    Layout { fields, lanes: 2 * S::LANES, tiles: 1, unit: E::UNIT, kernel: multiply::<S, E>, decoder: None }
+    Layout { fields, lanes: 2 * S::LANES, unit: E::UNIT, kernel: multiply::<S, E>, decoder: None }
 }
 
 /// Adds the products of a strip's tiles with the band's rows to `sums`.
@@ -67,11 +67,8 @@ fn multiply_lines<S: Simd, E: Element>(simd: S, lines: &[u8], rows: usize, left:
                 Strided { values: left, stride: SEGMENT },
                 #[inline(always)]
                 |line| {
-                    for at in 0..(2 * S::LANES * E::BYTES).div_ceil(64) {
-                        simd.prefetch(
-                            lines.as_ptr().wrapping_add(PREFETCH_BYTES + line * 2 * S::LANES * E::BYTES + 64 * at),
-                        );
-                    }
+                    let line_bytes = 2 * S::LANES * E::BYTES;
+                    simd.read_ahead(lines.as_ptr().wrapping_add(line * line_bytes), line_bytes);
                     E::load_pair(simd, lines, line * 2 * S::LANES)
                 },
                 Strided { values: sums, stride: STRIP },

@@ -48,8 +48,7 @@ macro_rules! formats {
                 WeightType::F8_G128 => scaled_float::layout::<S, 128>(),
                 $(WeightType::$name => Layout {
                     fields: $name::FIELDS,
-                    lanes: S::LANES,
-                    tiles: tiles_together::<S>(),
+                    lanes: tiles_together::<S>() * S::LANES,
                     unit: 1.0,
                     kernel: multiply::<S, $name>,
                     decoder: Some(tiled::decode::<S, $name>),
@@ -159,7 +158,8 @@ formats! {
         block.four_bit_floats(block.codes::<4, 16>(1, 0), [block.power_of_two(0); 2])
     }
     NVFP4 { fields: [(4, 1), (8, 4)], bits: 5, halves: true } |block, index| {
-        block.four_bit_floats(block.codes::<4, 8>(4, index), block.halved_e4m3_scales(2 * index))
+        let scales = [block.halved_e4m3_scale(2 * index), block.halved_e4m3_scale(2 * index + 1)];
+        block.four_bit_floats(block.codes::<4, 8>(4, index), scales)
     }
     U4_G32 { fields: [(1, 4), (1, 1), (4, 4)], bits: 4 } |block, index| { grouped::<S, 4>(block, index) }
     U4_G128 { fields: [(1, 4), (1, 1), (16, 4)], bits: 4 } |block, index| { grouped::<S, 4>(block, index) }

@@ -12,9 +12,6 @@ use super::{
 };
 use crate::simd::Simd;
 
-/// How far ahead of the block in hand the weights are asked for. The processor's own prefetcher stops at each page.
-pub const PREFETCH_BYTES: usize = 4096;
-
 /// Four codes to a lane in each word.
 pub type Codes<S> = [<S as Simd>::Words; RUN / 4];
 
@@ -35,11 +32,13 @@ pub enum Offsets<S: Simd> {
     Any([S::Floats; 2]),
 }
 
-/// One block of each lane's row, interleaved by [`Format::FIELDS`].
+/// One block of each lane's row, interleaved by [`Format::FIELDS`] with those of the tiles that go together.
 #[derive(Clone, Copy)]
 pub struct Block<'a, S> {
     pub simd: S,
     pub bytes: &'a [u8],
+    /// Which of those tiles this is.
+    pub tile: usize,
 }
 
 /// What a quantized type contributes.
@@ -65,7 +64,7 @@ pub const fn block_bytes(fields: &[(usize, usize)]) -> usize {
     }
 }
 
-/// The tiles that are multiplied together, so that one load of activations serves them all. Their blocks alternate.
+/// The tiles that are multiplied together, so that one load of activations serves them all.
 pub const fn tiles_together<S: Simd>() -> usize {
     S::REGISTERS / 16
 }
@@ -82,13 +81,10 @@ pub fn multiply<S: Simd, F: Format>(simd: S, strip: &[u8], band: &Band, sums: &m
                     for (index, runs) in columns.iter().enumerate() {
                         let share = together * tile_bytes / F::GROUPS;
                         // A block is not read in order, so the distance counts from its end.
-                        let ahead = bytes.as_ptr().wrapping_add(bytes.len() + PREFETCH_BYTES + index * share);
-                        for line in 0..share.div_ceil(64) {
-                            simd.prefetch(ahead.wrapping_add(line * 64));
-                        }
-                        let first = F::unpack(Block { simd, bytes }, index);
+                        simd.read_ahead(bytes.as_ptr().wrapping_add(bytes.len() + index * share), share);
+                        let first = F::unpack(Block { simd, bytes, tile: 0 }, index);
                         if const { tiles_together::<S>() == 2 } {
-                            let second = F::unpack(Block { simd, bytes: &bytes[tile_bytes..] }, index);
+                            let second = F::unpack(Block { simd, bytes, tile: 1 }, index);
                             accumulate::<S, F, 2>(simd, [first, second], runs, first_output, sums);
                         } else {
                             accumulate::<S, F, 1>(simd, [first], runs, first_output, sums);

@@ -1,6 +1,6 @@
 //! Weights, laid out for their kernels.
 //!
-//! Repacking moves bytes and changes none: the rows of a tile are interleaved so that each is one lane of a vector, and
+//! Repacking moves bytes and changes none: some rows are interleaved so that each is one lane of a vector, and
 //! a strip is then read from start to end. Only a matrix's last strip is padded. A plan's matrices share one buffer, so
 //! that small ones are on huge pages too.
 
@@ -27,10 +27,8 @@ type Kernel<S> = fn(S, &[u8], &Band, &mut Sums);
 pub struct Layout<S: Simd> {
     /// See [`Format::FIELDS`](super::integer::Format::FIELDS).
     pub fields: &'static [(usize, usize)],
-    /// The rows in a tile.
+    /// The rows that are interleaved.
     pub lanes: usize,
-    /// The tiles whose blocks alternate.
-    pub tiles: usize,
     /// A factor that the kernel leaves out of its products.
     pub unit: f32,
     pub kernel: Kernel<S>,
@@ -146,7 +144,7 @@ impl<S: Simd> Matrix<S> {
         &self.buffer[self.start + strip * STRIP * self.row_bytes..][..STRIP * self.row_bytes]
     }
 
-    /// The size of a strip's first `inputs` columns, if one set of tiles spans the strip.
+    /// The size of a strip's first `inputs` columns, if all its rows are interleaved.
     pub(super) fn strip_bytes(&self, inputs: usize) -> usize {
         STRIP * row_bytes(self.weight_type, inputs.min(self.inputs))
     }
@@ -160,12 +158,11 @@ impl<S: Simd> Matrix<S> {
 
     /// One row with its scale, so that a tied embedding needs no second copy.
     pub fn decode_row(&self, row: usize, values: &mut [f32]) {
-        let Layout { lanes, tiles, unit, .. } = self.layout;
-        let (set, tile, lane) = (row % STRIP / (lanes * tiles), row / lanes % tiles, row % lanes);
-        let (packed, mut bytes) =
-            (&self.strip(row / STRIP)[set * lanes * tiles * self.row_bytes..], vec![0; self.row_bytes]);
-        self.layout.each_unit(self.row_bytes, tile, |at, packed_at, size| {
-            bytes[at..][..size].copy_from_slice(&packed[packed_at + lane * size..][..size]);
+        let Layout { lanes, unit, .. } = self.layout;
+        let (lane, mut bytes) = (row % lanes, vec![0; self.row_bytes]);
+        let packed = &self.strip(row / STRIP)[(row % STRIP - lane) * self.row_bytes..];
+        self.layout.each_unit(self.row_bytes, |at, size| {
+            bytes[at..][..size].copy_from_slice(&packed[at * lanes + lane * size..][..size]);
         });
         self.weight_type.decode(&bytes, values);
         values.iter_mut().for_each(|value| *value *= self.scale / unit);
@@ -173,15 +170,14 @@ impl<S: Simd> Matrix<S> {
 }
 
 impl<S: Simd> Layout<S> {
-    /// Visits each unit of a row with its place there, the place of its tile's lanes within their set, and its size.
+    /// Visits each unit of a row with its place and its size.
     #[inline(always)]
-    fn each_unit(&self, row_bytes: usize, tile: usize, mut visit: impl FnMut(usize, usize, usize)) {
-        let block_bytes = super::integer::block_bytes(self.fields);
-        for block in (0..row_bytes).step_by(block_bytes) {
-            let mut at = 0;
+    fn each_unit(&self, row_bytes: usize, mut visit: impl FnMut(usize, usize)) {
+        let mut at = 0;
+        while at < row_bytes {
             for &(count, size) in self.fields {
                 for _ in 0..count {
-                    visit(block + at, (block * self.tiles + tile * block_bytes + at) * self.lanes, size);
+                    visit(at, size);
                     at += size;
                 }
             }
@@ -189,8 +185,7 @@ impl<S: Simd> Layout<S> {
     }
 
     fn pack(&self, cores: Cores<S>, rows: &Bytes, row_bytes: usize, packed: &mut [u8]) -> Result<()> {
-        let (tile_bytes, packed) = (self.lanes * row_bytes, Disjoint::new(packed));
-        let (set_bytes, failure) = (self.tiles * tile_bytes, OnceLock::new());
+        let (set_bytes, packed, failure) = (self.lanes * row_bytes, Disjoint::new(packed), OnceLock::new());
         cores.team.run(rows.len().div_ceil(set_bytes), &|index, _| {
             // SAFETY: each set is one task.
             let set = unsafe { packed.part(index * set_bytes, set_bytes) };
@@ -198,14 +193,12 @@ impl<S: Simd> Layout<S> {
                 Ok(rows) => rows,
                 Err(error) => return drop(failure.set(error)),
             };
-            for (tile, rows) in rows.chunks(tile_bytes).enumerate() {
-                let rows: Vec<_> = rows.chunks_exact(row_bytes).collect();
-                self.each_unit(row_bytes, tile, |at, packed_at, size| match size {
-                    1 => interleave::<1>(&rows, at, &mut set[packed_at..]),
-                    2 => interleave::<2>(&rows, at, &mut set[packed_at..]),
-                    _ => interleave::<4>(&rows, at, &mut set[packed_at..]),
-                });
-            }
+            let rows: Vec<_> = rows.chunks_exact(row_bytes).collect();
+            self.each_unit(row_bytes, |at, size| match size {
+                1 => interleave::<1>(&rows, at, &mut set[at * self.lanes..]),
+                2 => interleave::<2>(&rows, at, &mut set[at * self.lanes..]),
+                _ => interleave::<4>(&rows, at, &mut set[at * self.lanes..]),
+            });
         });
         failure.into_inner().map_or(Ok(()), Err)
     }

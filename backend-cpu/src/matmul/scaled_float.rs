@@ -1,6 +1,6 @@
 //! Products in f32 with 8-bit floats that have a scale for each block.
 
-use super::{PREFETCH_BYTES, SEGMENT, STRIP, Sums, activations::Band, matrix::Layout};
+use super::{SEGMENT, STRIP, Sums, activations::Band, matrix::Layout};
 use crate::{
     product::{E4M3, Element, Pair, Strided, accumulate},
     simd::Simd,
@@ -14,7 +14,6 @@ pub fn layout<S: Simd, const LEN: usize>() -> Layout<S> {
     Layout {
         fields: const { &[(1, 4), (LEN, 1)] },
         lanes: 2 * S::LANES,
-        tiles: 1,
         decoder: None,
         unit: E4M3::UNIT,
         kernel: multiply::<S, LEN>,
@@ -57,7 +56,7 @@ fn multiply<S: Simd, const LEN: usize>(simd: S, strip: &[u8], band: &Band, sums:
 
 #[inline(always)]
 fn weights<S: Simd>(simd: S, codes: &[u8], line: usize, scales: Pair<S>) -> Pair<S> {
-    simd.prefetch(codes.as_ptr().wrapping_add(PREFETCH_BYTES + line * 2 * S::LANES));
+    simd.read_ahead(codes.as_ptr().wrapping_add(line * 2 * S::LANES), 2 * S::LANES);
     let [first, second] = E4M3::load_pair(simd, codes, line * 2 * S::LANES);
     [simd.mul(first, scales[0]), simd.mul(second, scales[1])]
 }

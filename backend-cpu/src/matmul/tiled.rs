@@ -7,10 +7,10 @@
 
 use super::{
     SEGMENT, STRIP, Sums, Task,
-    integer::{Block, Format, Offsets, block_bytes},
+    integer::{Block, Format, Group, Offsets, block_bytes},
     rounding::RUN,
 };
-use crate::simd::{Simd, Square, Tiles};
+use crate::simd::{Line, Simd, Square, Tiles};
 
 /// A span of up to this many rows stays off the tile unit: decoding the weights would cost more than it saves.
 pub const FEW_ROWS: usize = 16;
@@ -31,28 +31,38 @@ pub fn decode<S: Simd, F: Format>(simd: S, tiles: S::Tiles, blocks: &[u8], panel
     tiles.enable(
         #[inline(always)]
         || {
-            for (place, bytes) in blocks.chunks_exact(const { block_bytes(F::FIELDS) * S::LANES }).enumerate() {
-                for (index, square) in panel[place / 2 * F::GROUPS..][..F::GROUPS].iter_mut().enumerate() {
-                    let group = F::unpack(Block { simd, bytes }, index);
-                    let lines = &mut square.0[place % 2 * RUN / 2..][..RUN / 2];
-                    for word in 0..RUN / 4 {
-                        let half = usize::from(F::HALVES && word >= RUN / 8);
-                        let (scale, mut weights) = (group.scales[half], [simd.splat(0.0); 4]);
-                        let offset = match group.offsets {
-                            Offsets::Zero(zero) => simd.mul(scale, simd.splat(-zero as f32)),
-                            Offsets::Any(offsets) => offsets[half],
-                        };
-                        for (byte, weight) in weights.iter_mut().enumerate() {
-                            let code = simd.mask(simd.shift_right(group.codes[word], 8 * byte), 255);
-                            *weight = simd.mul_add(simd.convert(code), scale, offset);
-                        }
-                        lines[2 * word] = tiles.interleave(weights[0], weights[1]);
-                        lines[2 * word + 1] = tiles.interleave(weights[2], weights[3]);
+            let blocks = blocks.chunks_exact(const { block_bytes(F::FIELDS) * STRIP });
+            for (bytes, squares) in blocks.zip(panel.chunks_exact_mut(F::GROUPS)) {
+                for (index, square) in squares.iter_mut().enumerate() {
+                    for (tile, lines) in square.0.as_chunks_mut().0.iter_mut().enumerate() {
+                        widen::<S, F>(simd, tiles, F::unpack(Block { simd, bytes, tile }, index), lines);
                     }
                 }
             }
         },
     )
+}
+
+#[inline(always)]
+fn widen<S: Simd, F: Format>(simd: S, tiles: S::Tiles, group: Group<S>, lines: &mut [Line; RUN / 2]) {
+    for word in 0..RUN / 4 {
+        let half = usize::from(F::HALVES && word >= RUN / 8);
+        let (scale, mut weights) = (group.scales[half], [simd.splat(0.0); 4]);
+        let offset = match group.offsets {
+            Offsets::Zero(zero) => simd.mul(scale, simd.splat(-zero as f32)),
+            Offsets::Any(offsets) => offsets[half],
+        };
+        for (byte, weight) in weights.iter_mut().enumerate() {
+            // The lower three bytes stay where they are, under a smaller scale.
+            let (code, unit) = match byte {
+                3 => (simd.shift_right(group.codes[word], 24), 1.0),
+                _ => (simd.mask(group.codes[word], 255 << (8 * byte)), 1.0 / (1 << (8 * byte)) as f32),
+            };
+            *weight = simd.mul_add(simd.convert(code), simd.mul(scale, simd.splat(unit)), offset);
+        }
+        lines[2 * word] = tiles.interleave(weights[0], weights[1]);
+        lines[2 * word + 1] = tiles.interleave(weights[2], weights[3]);
+    }
 }
 
 /// The share that ends soonest. These tasks are few and long, and each reads all its rows, at about the cost of a strip.

@@ -10,7 +10,7 @@ use std::{arch::x86_64::*, mem::transmute};
 
 use instructions::{configure, dot, load, permitted, release, store, stream, zero};
 
-use super::{Avx512, Square, Tiles, tiles::Line};
+use super::{Avx512, Line, Square, Tiles};
 
 /// The lines in a tile.
 const LINES: usize = Square::SIDE / 2;

@@ -108,6 +108,7 @@ impl Simd for Avx2 {
         fn look_up(table: [i8; 16], indices: __m256i) -> __m256i {
             _mm256_shuffle_epi8(_mm256_broadcastsi128_si256(bytemuck::cast(table)), indices)
         }
+        fn prefetch_near(address: *const u8) { _mm_prefetch::<_MM_HINT_T0>(address.cast()) }
         fn prefetch(address: *const u8) { _mm_prefetch::<_MM_HINT_T1>(address.cast()) }
 
         fn dot(bits: u32, start: __m256i, codes: &[__m256i], activations: &[i32]) -> __m256i {

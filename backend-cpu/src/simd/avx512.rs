@@ -118,6 +118,7 @@ impl Simd for Avx512 {
         fn look_up(table: [i8; 16], indices: __m512i) -> __m512i {
             _mm512_shuffle_epi8(_mm512_broadcast_i32x4(bytemuck::cast(table)), indices)
         }
+        fn prefetch_near(address: *const u8) { _mm_prefetch::<_MM_HINT_T0>(address.cast()) }
         fn prefetch(address: *const u8) { _mm_prefetch::<_MM_HINT_T1>(address.cast()) }
 
         fn dot(_bits: u32, start: __m512i, codes: &[__m512i], activations: &[i32]) -> __m512i {

@@ -120,6 +120,9 @@ impl Simd for Neon {
         fn look_up(table: [i8; 16], indices: int32x4_t) -> int32x4_t {
             vreinterpretq_s32_s8(vqtbl1q_s8(vld1q_s8(table.as_ptr()), vreinterpretq_u8_s32(indices)))
         }
+        fn prefetch_near(address: *const u8) {
+            asm!("prfm pldl1keep, [{}]", in(reg) address, options(readonly, nostack, preserves_flags))
+        }
         fn prefetch(address: *const u8) {
             asm!("prfm pldl2keep, [{}]", in(reg) address, options(readonly, nostack, preserves_flags))
         }
