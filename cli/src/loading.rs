@@ -78,6 +78,11 @@ pub fn load(model: &Path, options: &Options) -> Result<Model> {
 pub fn progress() -> impl Fn(Progress) + Send + Sync + 'static {
     let bar = terminal::bar("{bytes}/{total_bytes}");
     move |Progress { stage, done, total, .. }| {
-        terminal::advance(&bar, if stage == Stage::Download { "downloading" } else { "loading" }, done, total);
+        let doing = match stage {
+            Stage::Download => "downloading",
+            Stage::Quantize => "quantizing",
+            _ => "loading",
+        };
+        terminal::advance(&bar, doing, done, total);
     }
 }

@@ -7,6 +7,7 @@ mod loading;
 mod machine;
 mod perplexity;
 mod prompt;
+mod quantize;
 mod run;
 mod sampling;
 mod terminal;
@@ -28,6 +29,8 @@ enum Command {
     Tokenize(tokenize::Args),
     /// Show a model's architecture, its types and the memory that it needs, without loading it
     Inspect(inspect::Args),
+    /// Write a model as a quantized GGUF file
+    Quantize(quantize::Args),
     /// Time a model, or one op alone
     Bench(Box<bench::Args>),
     /// Measure a model's perplexity on a text, by llama.cpp's method
@@ -47,6 +50,7 @@ fn main() -> ExitCode {
         Ok(Command::Run(args)) => run::main(args),
         Ok(Command::Tokenize(args)) => tokenize::main(args),
         Ok(Command::Inspect(args)) => inspect::main(args),
+        Ok(Command::Quantize(args)) => quantize::main(args),
         Ok(Command::Bench(args)) => bench::main(*args),
         Ok(Command::Perplexity(args)) => perplexity::main(args),
         Ok(Command::Devices) => machine::devices(),

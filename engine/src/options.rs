@@ -18,7 +18,7 @@ pub struct Options {
     pub gpu_tier: Option<String>,
     /// The folder of compiled kernels. By default `CASTIRON_KERNEL_CACHE`, or one in the user's cache folder.
     pub kernel_cache: Option<PathBuf>,
-    /// Quantizes float weights as they load.
+    /// Quantizes float weights as they load, in the mix that is named after this type: see [`mix_named`](crate::mix_named).
     pub quantize: Option<WeightType>,
     /// The most positions in one sequence. By default what the model was trained on, or as few as 4,096 if memory
     /// is short.

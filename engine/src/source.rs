@@ -29,6 +29,8 @@ pub enum Stage {
     Download,
     /// Weights go to the device.
     Load,
+    /// Weights are encoded and written to a file.
+    Quantize,
 }
 
 pub(crate) type Report = Arc<dyn Fn(Progress) + Send + Sync>;
@@ -84,7 +86,7 @@ pub(crate) struct HubId<'a> {
 
 impl<'a> HubId<'a> {
     /// A path that exists wins.
-    fn of(model: &'a Path) -> Option<Self> {
+    pub fn of(model: &'a Path) -> Option<Self> {
         model.to_str().filter(|_| !model.exists()).and_then(Self::parse)
     }
 

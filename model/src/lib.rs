@@ -29,6 +29,7 @@ mod gguf;
 mod model_file;
 mod quantize;
 mod quantized;
+mod quantized_file;
 mod sampling;
 mod settings;
 mod source;

@@ -2,15 +2,18 @@
 
 use std::{cmp::Reverse, collections::BTreeMap, fmt, path::Path};
 
-use castiron_graph::{Graph, WeightType};
+use castiron_graph::{Graph, Progress, WeightType};
 
 use crate::{
     ChatTemplate, Result, Tokenizer,
     architectures::{Architecture, Builder, Catalog, Export},
     config::Config,
+    gguf,
     quantize::Recipe,
+    quantized_file::QuantizedFile,
     source::Source,
     tensor::Tensors,
+    tokenizer,
 };
 
 /// An open GGUF file or safetensors folder. It is `Send` and `Sync`.
@@ -107,11 +110,31 @@ impl ModelFile {
         Builder::new(self.architecture, &self.config, self.catalog()?, recipe)?.build()
     }
 
-    /// The model as a GGUF file holds it, without its tokenizer. Fails unless its graph builds.
-    #[allow(dead_code)]
-    pub(crate) fn export(&self) -> Result<Export> {
+    /// Writes it as a new GGUF file, in the mix of types that [`LoadOptions::quantize`] describes, and gives the size.
+    ///
+    /// `name` is the model's own, which only a GGUF source overrides. The work runs on the current rayon pool, and
+    /// `progress` is told the bytes written and their total. The file appears whole or not at all, and replaces none.
+    pub fn write_gguf(&self, path: impl AsRef<Path>, name: &str, mix: WeightType, progress: Progress) -> Result<u64> {
+        let recipe = Recipe::new(Some(mix), &self.config)?;
+        let QuantizedFile { metadata, tensors } = QuantizedFile::new(self.source.path(), self.export(name)?, recipe)?;
+        gguf::write(path.as_ref(), &metadata, &tensors, progress)
+    }
+
+    /// The model as a GGUF file holds it. Fails unless its graph builds.
+    fn export(&self, name: &str) -> Result<Export> {
         self.graph(&LoadOptions::default())?;
-        Export::new(self.architecture, &self.config, self.catalog()?)
+        match &self.source {
+            Source::Gguf(file) => {
+                let tensors = self.tensors.iter().map(|(name, tensor)| (name.clone(), vec![tensor.clone()]));
+                Ok(Export { metadata: file.fields(), tensors: tensors.collect() })
+            }
+            Source::Folder(folder) => {
+                let mut export = Export::new(self.architecture, &self.config, self.catalog()?)?;
+                export.metadata.push(("general.name".into(), name.into()));
+                export.metadata.extend(tokenizer::export(folder, self.config.vocabulary_size)?);
+                Ok(export)
+            }
+        }
     }
 
     fn catalog(&self) -> Result<Catalog<'_>> {

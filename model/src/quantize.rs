@@ -52,6 +52,11 @@ impl Recipe {
         Ok(Self { usual, layers: config.layers.len(), shares_values })
     }
 
+    /// GGUF's number for the mix, or for F32 if there is none.
+    pub fn file_type(&self) -> u32 {
+        MIXES.iter().find(|mix| Some(mix.0) == self.usual).map_or(0, |mix| mix.2)
+    }
+
     /// The matrix in its type, which is encoded as it is read. Nothing is quantized twice.
     ///
     /// `role` is its GGUF name without `.weight`, and `output` for a tied embedding. `name` is for errors.

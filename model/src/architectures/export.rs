@@ -15,7 +15,6 @@ use crate::{
 };
 use castiron_graph::Gating;
 
-#[allow(dead_code)]
 pub(crate) struct Export {
     /// `general.architecture`, and the keys that start with its name.
     pub metadata: Vec<(String, Field)>,

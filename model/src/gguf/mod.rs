@@ -1,25 +1,27 @@
-//! A reader of GGUF files, versions 2 and 3.
+//! A reader and writer of GGUF files, in versions 2 and 3.
 //!
 //! A file is a header, typed metadata, a table of tensors, and then the tensors' aligned data. Every length and offset
 //! is checked against the file's size before it is used.
 
 mod cursor;
-#[allow(dead_code)]
 mod field;
 mod split;
 mod value;
+mod write;
 
-use std::{borrow::Cow, collections::HashMap, path::Path};
+use std::{borrow::Cow, collections::HashMap, ops::Range, path::Path};
 
 use castiron_graph::{Bytes, WeightType};
 use serde::de::DeserializeOwned;
 use serde_json::{Map, Value};
 
-#[allow(unused_imports)]
-pub(crate) use self::field::Field;
 use self::{
     cursor::Cursor,
     value::{Array, Kind},
+};
+pub(crate) use self::{
+    field::Field,
+    write::{Outgoing, write},
 };
 use crate::{
     Error, Result, files,
@@ -41,6 +43,8 @@ pub(crate) struct Gguf {
     /// Every key. An array shows as empty here; its elements come from `strings` or `numbers`.
     pub metadata: Settings,
     arrays: HashMap<String, Array>,
+    /// Where each key's type and value are.
+    fields: Vec<(String, Range<usize>)>,
     file: Bytes,
     tensor_count: usize,
     tensor_table: usize,
@@ -68,11 +72,11 @@ impl Gguf {
         cursor.subject = "the table of tensors".into();
         let tensor_count = cursor.count(LEAST_TENSOR_BYTES)?;
         cursor.subject = "the metadata".into();
-        let (mut values, mut arrays) = (Map::new(), HashMap::new());
+        let (mut values, mut arrays, mut fields) = (Map::new(), HashMap::new(), Vec::new());
         for _ in 0..cursor.count(LEAST_METADATA_BYTES)? {
             cursor.subject = "the metadata".into();
             cursor.subject = cursor.string()?;
-            let key = cursor.subject.to_string();
+            let (key, start) = (cursor.subject.to_string(), cursor.position);
             let value = match Kind::read(&mut cursor)? {
                 Kind::Array => {
                     arrays.insert(key.clone(), Array::skip(&mut cursor)?);
@@ -80,12 +84,18 @@ impl Gguf {
                 }
                 kind => kind.read_value(&mut cursor)?,
             };
+            fields.push((key.clone(), start..cursor.position));
             if values.insert(key, value).is_some() {
                 return Err(cursor.malformed("occurs twice"));
             }
         }
         let tensor_table = cursor.position;
-        Ok(Self { metadata: Settings::new(path, values), arrays, file, tensor_count, tensor_table })
+        Ok(Self { metadata: Settings::new(path, values), arrays, fields, file, tensor_count, tensor_table })
+    }
+
+    /// All metadata, as it is stored.
+    pub fn fields(&self) -> Vec<(String, Field)> {
+        self.fields.iter().map(|(key, range)| (key.clone(), Field(self.file[range.clone()].into()))).collect()
     }
 
     pub fn array_length(&self, key: &str) -> Option<usize> {

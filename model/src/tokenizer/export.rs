@@ -44,7 +44,6 @@ struct Added<'a> {
 }
 
 /// The keys, with the vocabulary padded to the model's `vocabulary_size`.
-#[allow(dead_code)]
 pub(crate) fn export(folder: &Folder, vocabulary_size: usize) -> Result<Vec<(String, Field)>> {
     let path = folder.path.join(FILE);
     let document = folder::read_document(&path)?;

@@ -16,7 +16,6 @@ pub use decoder::TextDecoder;
 use tokenizers::{EncodeOptions, Tokenizer as Pipeline, pipeline::Model};
 
 use self::shield::Shield;
-#[allow(unused_imports)]
 pub(crate) use self::{export::export, names::named_tokens, shield::MARKER};
 use crate::{Error, Result, Vocabulary, source::Source};
 
