@@ -62,7 +62,7 @@ pub struct Q4_0;
 impl Encoding for Q4_0 {
     const TYPE: WeightType = WeightType::Q4_0;
     const LEVELS: Levels = Levels::Integers(-8.0, 7.0);
-    const SEARCH: Search = Search::Scales { peak_levels: &[-8.0, -8.6, -8.3, -7.7, -7.4, -7.05, 7.2, 6.9] };
+    const SEARCH: Search = Search::Scales { peak_levels: &[-8.0, -8.45, -7.6, -7.2, 7.1] };
 
     #[inline(always)]
     fn write(codes: &[u8], factors: Factors, block: &mut [u8]) {

@@ -149,3 +149,15 @@ impl Lanes {
         self
     }
 }
+
+/// Swaps rows and lanes, by interleaving the two halves of the rows four times.
+#[inline(always)]
+pub fn transpose(rows: &mut [Lanes; LANES]) {
+    for _ in 0..LANES.ilog2() {
+        let before = *rows;
+        for (row, pair) in rows.as_chunks_mut::<2>().0.iter_mut().enumerate() {
+            pair[0] = lanes!(|i| before[row + i % 2 * 8].0[i / 2]);
+            pair[1] = lanes!(|i| before[row + i % 2 * 8].0[i / 2 + 8]);
+        }
+    }
+}

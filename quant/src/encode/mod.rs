@@ -9,7 +9,7 @@ use half::{bf16, f16};
 use self::{
     blocks::*,
     lanes::{LANES, widest},
-    search::{Batch, Fit},
+    search::Batch,
 };
 use crate::{Error, Result, WeightType};
 
@@ -79,12 +79,10 @@ fn encode_batches<T: Encoding, const LEN: usize>(values: &[f32], out: &mut [u8])
     let mut codes = [[0; LEN]; LANES];
     for (index, (values, out)) in batches.enumerate() {
         let fit = Batch::<T, LEN>::new(values).fit().ok_or_else(|| index * LANES * LEN + peak(values))?;
-        for (lane, (values, codes)) in values.as_chunks::<LEN>().0.iter().zip(&mut codes).enumerate() {
-            fit.codes::<T>(lane, values, codes);
-        }
+        fit.codes::<T, LEN>(values, &mut codes);
         for (place, block) in out.chunks_exact_mut(block_bytes).enumerate() {
             let codes = &codes.as_flattened()[place * block_len..][..block_len];
-            T::write(codes, Fit::of_block(&fit, place * block_len / LEN), block);
+            T::write(codes, fit.of_block(place * block_len / LEN), block);
         }
     }
     Ok(())

@@ -4,11 +4,11 @@
 //! scale needs no sums across lanes. Only values that the block can store are tried, so what is measured is the error
 //! that the file will have. Least squares then moves the block's f16 factors to suit the codes that won.
 
-use std::marker::PhantomData;
+use std::{hint::black_box, marker::PhantomData};
 
 use super::{
     blocks::{Encoding, Factors, Levels, Search},
-    lanes::{LANES, Lanes},
+    lanes::{LANES, Lanes, transpose},
 };
 
 const F16_MAX: f32 = 65504.0;
@@ -18,8 +18,6 @@ const F16_LEAST: f32 = 1.0 / (1 << 24) as f32;
 /// Sixteen groups of `LEN` weights, transposed.
 pub struct Batch<T, const LEN: usize> {
     weights: [Lanes; LEN],
-    /// The factor on each weight's squared error.
-    importance: [Lanes; LEN],
     encoding: PhantomData<T>,
 }
 
@@ -38,9 +36,6 @@ pub struct Fit {
     error: Lanes,
 }
 
-/// How much more the error of a weight counts, for each time its square holds the mean square of its group.
-const EMPHASIS: f32 = 0.1;
-
 impl<T: Encoding, const LEN: usize> Batch<T, LEN> {
     /// The groups in a block.
     const SHARERS: usize = T::TYPE.block_len() / LEN;
@@ -49,28 +44,20 @@ impl<T: Encoding, const LEN: usize> Batch<T, LEN> {
     #[inline(always)]
     pub fn new(values: &[f32]) -> Self {
         let mut weights = [Lanes::ZERO; LEN];
-        for (lane, group) in values.as_chunks::<LEN>().0.iter().enumerate().take(LANES) {
-            for (weights, &weight) in weights.iter_mut().zip(group) {
-                weights.0[lane] = weight;
+        for (part, weights) in weights.as_chunks_mut::<LANES>().0.iter_mut().enumerate() {
+            for (lanes, group) in weights.iter_mut().zip(values.as_chunks::<LEN>().0) {
+                *lanes = Lanes(group.as_chunks().0[part]);
             }
+            transpose(weights);
         }
-        let mut squares = Lanes::ZERO;
-        for weight in weights {
-            squares = squares + weight * weight;
-        }
-        let per_square = Lanes::from(EMPHASIS * LEN as f32).over(squares.max(1e-30), 0.0);
-        let mut importance = [Lanes::ZERO; LEN];
-        for (importance, weight) in importance.iter_mut().zip(weights) {
-            *importance = weight * weight * per_square + 1.0;
-        }
-        Self { weights, importance, encoding: PhantomData }
+        Self { weights, encoding: PhantomData }
     }
 
     /// `None` if a weight is not finite, or is too large for an f16 factor.
     #[inline(always)]
     pub fn fit(&self) -> Option<Fit> {
         let (mut low, mut high, mut nan) = (self.weights[0], self.weights[0], Lanes::ZERO);
-        for weight in self.weights {
+        for &weight in &self.weights {
             (low, high, nan) = (low.min(weight), high.max(weight), nan + weight * 0.0);
         }
         let (first, best) = match T::SEARCH {
@@ -118,19 +105,18 @@ impl<T: Encoding, const LEN: usize> Batch<T, LEN> {
     #[inline(always)]
     fn refined(&self, fit: Fit) -> Fit {
         let (inverse, offset) = (fit.inverse(), fit.offset.value());
-        let [mut ones, mut levels, mut squares, mut weights, mut products] = [Lanes::ZERO; 5];
-        for (&weight, &importance) in self.weights.iter().zip(&self.importance) {
+        let [mut levels, mut squares, mut weights, mut products] = [Lanes::ZERO; 4];
+        for &weight in &self.weights {
             let level = T::LEVELS.nearest((weight - offset) * inverse);
-            let counted = importance * level;
-            (ones, levels, squares) = (ones + importance, levels + counted, squares + counted * level);
-            (weights, products) = (weights + importance * weight, products + counted * weight);
+            (levels, squares) = (levels + level, squares + level * level);
+            (weights, products) = (weights + weight, products + level * weight);
         }
         let (a, b, run) = (fit.scale.multiple, fit.offset.multiple, Self::SHARERS);
         let (aa, ax) = ((a * a * squares).sum_within(run), (a * products).sum_within(run));
         if let Search::Scales { .. } = T::SEARCH {
             return Fit { scale: fit.scale.with_factor(ax.over(aa, fit.scale.factor)), ..fit };
         }
-        let (ab, bb) = ((a * b * levels).sum_within(run), (b * b * ones).sum_within(run));
+        let (ab, bb) = ((a * b * levels).sum_within(run), (b * b * LEN as f32).sum_within(run));
         let (bx, determinant) = ((b * weights).sum_within(run), aa * bb - ab * ab);
         let scale = fit.scale.with_factor((ax * bb - bx * ab).over(determinant, fit.scale.factor));
         let offset = fit.offset.with_factor((bx * aa - ax * ab).over(determinant, fit.offset.factor));
@@ -143,10 +129,10 @@ impl<T: Encoding, const LEN: usize> Batch<T, LEN> {
     fn measured(&self, scale: Product, offset: Product) -> Fit {
         let mut fit = Fit { scale, offset, error: Lanes::ZERO };
         let (scale, inverse, offset) = (scale.value(), fit.inverse(), offset.value());
-        for (&weight, &importance) in self.weights.iter().zip(&self.importance) {
+        for &weight in &self.weights {
             let weight = if let Search::Lines { .. } = T::SEARCH { weight - offset } else { weight };
             let miss = weight - scale * T::LEVELS.nearest(weight * inverse);
-            fit.error = fit.error + importance * miss * miss;
+            fit.error = fit.error + miss * miss;
         }
         fit
     }
@@ -206,12 +192,16 @@ impl Fit {
         Lanes::from(1.0).over(self.scale.value(), 0.0)
     }
 
-    /// The codes of the group in one lane.
+    /// Each group's codes.
     #[inline(always)]
-    pub fn codes<T: Encoding>(&self, lane: usize, weights: &[f32], codes: &mut [u8]) {
-        let (inverse, offset) = (self.inverse().0[lane], self.offset.value().0[lane]);
-        for (codes, &weights) in codes.as_chunks_mut().0.iter_mut().zip(weights.as_chunks().0) {
-            *codes = T::LEVELS.code((Lanes(weights) - offset) * inverse).bytes();
+    pub fn codes<T: Encoding, const LEN: usize>(&self, weights: &[f32], codes: &mut [[u8; LEN]; LANES]) {
+        let (inverses, offsets) = (self.inverse(), self.offset.value());
+        for (lane, (weights, codes)) in weights.as_chunks::<LEN>().0.iter().zip(codes).enumerate() {
+            // This keeps the compiler from vectorising across groups, which takes gathers.
+            let (inverse, offset) = black_box((inverses.0[lane], offsets.0[lane]));
+            for (codes, &weights) in codes.as_chunks_mut().0.iter_mut().zip(weights.as_chunks().0) {
+                *codes = T::LEVELS.code((Lanes(weights) - offset) * inverse).bytes();
+            }
         }
     }
 
