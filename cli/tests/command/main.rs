@@ -6,6 +6,7 @@ mod hip;
 #[cfg(feature = "hub")]
 mod hub;
 mod measure;
+mod quantize;
 mod run;
 mod text;
 

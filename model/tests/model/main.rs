@@ -6,6 +6,7 @@ mod folder_errors;
 mod gguf_errors;
 mod graphs;
 mod outside_data;
+mod quantizing;
 mod real_configurations;
 mod support;
 mod tokenizers;
