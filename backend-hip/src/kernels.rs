@@ -4,7 +4,7 @@ use castiron_gpu::{
     AttentionKernels, AttentionShape, Kernel, KernelSet, Kernels, MatmulKernels, MatmulShape, MatrixRate, Portable,
 };
 
-use crate::target::{Matrix, Target};
+use crate::target::Target;
 
 impl Kernels for Target {
     fn matmul(&self, shape: &MatmulShape, set: &mut KernelSet) -> Box<dyn MatmulKernels> {
@@ -16,12 +16,13 @@ impl Kernels for Target {
     }
 
     fn matrix_rate(&self) -> MatrixRate {
-        let (threads, rounds, chains) = (512, 4096, 8);
+        let (threads, rounds, chains, terms) = (512, 1024, 4, 32);
         let kernel = Kernel::new("matrix_rate")
             .constant("THREADS", threads)
             .constant("ROUNDS", rounds)
-            .constant("CHAINS", chains);
-        let products = if self.matrix == Matrix::None { threads * 2 } else { threads / self.wave() * 16 * 16 * 16 };
-        MatrixRate { kernel, threads, operations: (2 * products * chains) as f64 * rounds as f64 }
+            .constant("CHAINS", chains)
+            .constant("TERMS", terms);
+        let blocks = threads / self.wave() * rounds * chains;
+        MatrixRate { kernel, threads, operations: blocks as f64 * (2 * 16 * 16 * terms) as f64 }
     }
 }
