@@ -73,6 +73,16 @@ pub(super) fn simplified(messages: &[Message]) -> Option<Vec<Message>> {
     (simple != messages).then_some(simple)
 }
 
+/// gpt-oss may think, say what it will do and then call a tool, but its template refuses a turn with all three. Drops
+/// what was said in such turns. `None` if there are none.
+pub(super) fn without_preambles(messages: &[Message]) -> Option<Vec<Message>> {
+    let mut bare = messages.to_vec();
+    let has_both =
+        |message: &&mut Message| ["thinking", "tool_calls"].iter().all(|&key| message.fields.contains_key(key));
+    bare.iter_mut().filter(has_both).for_each(|message| message.content = None);
+    (bare != messages).then_some(bare)
+}
+
 fn parts_of(message: &Message) -> &[Value] {
     match &message.content {
         Some(Content::Parts(parts)) => parts,

@@ -3,6 +3,8 @@
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
 
+use crate::Event;
+
 /// One turn of a conversation. As JSON it has the form that transformers and OpenAI's API use.
 ///
 /// All that it holds is text, and never becomes control tokens.
@@ -91,10 +93,25 @@ impl Message {
 
     /// Adds the calls that the model made in this turn.
     pub fn with_tool_calls<'a>(self, calls: impl IntoIterator<Item = &'a ToolCall>) -> Self {
-        let calls = calls.into_iter().map(|ToolCall { id, name, arguments }| {
-            json!({"id": id, "type": "function", "function": {"name": name, "arguments": arguments}})
-        });
-        self.with("tool_calls", Value::from_iter(calls))
+        self.with("tool_calls", Value::from_iter(calls.into_iter().map(Value::from)))
+    }
+
+    /// Adds a piece of a reply to this turn: to its text, its reasoning or its calls.
+    pub fn append(&mut self, event: &Event) {
+        match event {
+            Event::Text(more) => match self.content.get_or_insert(Content::Text(String::new())) {
+                Content::Text(text) => text.push_str(more),
+                Content::Parts(parts) => parts.push(json!({"type": "text", "text": more})),
+            },
+            Event::Thinking(more) => match self.fields.entry("reasoning_content").or_insert(Value::Null) {
+                Value::String(text) => text.push_str(more),
+                other => *other = more.as_str().into(),
+            },
+            Event::ToolCall(call) => match self.fields.entry("tool_calls").or_insert(Value::Null) {
+                Value::Array(calls) => calls.push(call.into()),
+                other => *other = Value::from_iter([call]),
+            },
+        }
     }
 
     fn with(mut self, field: &str, value: impl Into<Value>) -> Self {
@@ -142,6 +159,13 @@ impl Tool {
     pub fn new(name: &str, description: &str, parameters: Value) -> Self {
         let function = json!({"name": name, "description": description, "parameters": parameters});
         Self(Map::from_iter([("type".into(), "function".into()), ("function".into(), function)]))
+    }
+}
+
+/// The form that it has among a message's `tool_calls`.
+impl From<&ToolCall> for Value {
+    fn from(ToolCall { id, name, arguments }: &ToolCall) -> Self {
+        json!({"id": id, "type": "function", "function": {"name": name, "arguments": arguments}})
     }
 }
 

@@ -14,7 +14,7 @@ use serde_json::{Map, Value, json};
 pub(crate) use sources::export;
 
 use self::sources::Sources;
-use crate::{Error, Result, Tokenizer, source::Source, tokenizer};
+use crate::{Error, ReplyReader, Result, Tokenizer, reply::Convention, source::Source, tokenizer};
 
 const DEFAULT: &str = "template";
 const TOOL_USE: &str = "tool_use";
@@ -56,8 +56,15 @@ impl Default for ChatOptions {
 #[derive(Debug)]
 pub struct ChatTemplate {
     environment: Environment<'static>,
-    /// The variables that each of its templates may read.
-    inputs: BTreeMap<&'static str, HashSet<String>>,
+    outlines: BTreeMap<&'static str, Outline>,
+}
+
+/// What one template's source tells.
+#[derive(Debug)]
+struct Outline {
+    /// The variables that it may read.
+    inputs: HashSet<String>,
+    convention: Convention,
 }
 
 impl ChatTemplate {
@@ -65,7 +72,7 @@ impl ChatTemplate {
     /// [`Tokenizer::named_tokens`] gives them.
     pub fn new(source: &str, named_tokens: impl IntoIterator<Item = (&'static str, String)>) -> Result<Self> {
         let mut template =
-            Self { environment: jinja::environment().map_err(Error::template)?, inputs: BTreeMap::new() };
+            Self { environment: jinja::environment().map_err(Error::template)?, outlines: BTreeMap::new() };
         for (variable, text) in named_tokens {
             template.environment.add_global(variable, text);
         }
@@ -84,6 +91,11 @@ impl ChatTemplate {
         self.render_with(messages, options, &str::to_string)
     }
 
+    /// What reads the reply to a `prompt` that [`encode`](Self::encode) made with these options.
+    pub fn reader(&self, tokenizer: &Tokenizer, prompt: &[u32], options: &ChatOptions) -> ReplyReader {
+        ReplyReader::new(self.outlines[self.name_for(options)].convention, tokenizer, prompt, &options.tools)
+    }
+
     pub(crate) fn read(source: &Source) -> Result<Option<Self>> {
         let Some(Sources { default, tool_use }) = Sources::read(source)? else { return Ok(None) };
         let mut template = Self::new(&default, tokenizer::named_tokens(source)?)?;
@@ -95,15 +107,20 @@ impl ChatTemplate {
         if source.trim().is_empty() {
             return Err(Error::template("it is empty"));
         }
-        self.inputs.insert(name, jinja::add_template(&mut self.environment, name, source).map_err(Error::template)?);
+        let inputs = jinja::add_template(&mut self.environment, name, source).map_err(Error::template)?;
+        self.outlines.insert(name, Outline { inputs, convention: Convention::of(source) });
         Ok(())
+    }
+
+    fn name_for(&self, options: &ChatOptions) -> &'static str {
+        if !options.tools.is_empty() && self.outlines.contains_key(TOOL_USE) { TOOL_USE } else { DEFAULT }
     }
 
     /// Every string that the caller supplied passes through `protect`.
     fn render_with(&self, messages: &[Message], options: &ChatOptions, protect: Protect) -> Result<String> {
-        let name = if !options.tools.is_empty() && self.inputs.contains_key(TOOL_USE) { TOOL_USE } else { DEFAULT };
+        let name = self.name_for(options);
         let template = self.environment.get_template(name).map_err(Error::template)?;
-        let variables = variables(options, &self.inputs[name])?;
+        let variables = variables(options, &self.outlines[name].inputs)?;
         let render = |messages: &[Message]| {
             let mut context = variables.clone();
             context["messages"] = json!(messages);
@@ -121,7 +138,9 @@ impl ChatTemplate {
         };
         let mut messages = forms::as_given(messages)?;
         forms::fit_parts(&mut messages, render_or_simplify);
-        render_or_simplify(&messages)
+        render_or_simplify(&messages).or_else(|error| {
+            forms::without_preambles(&messages).map_or(Err(error), |messages| render_or_simplify(&messages))
+        })
     }
 }
 

@@ -10,7 +10,7 @@ mod pre_tokenizers;
 mod shield;
 mod spelling;
 
-use std::{fmt, path::Path};
+use std::{collections::BTreeMap, fmt, path::Path};
 
 pub use decoder::TextDecoder;
 use tokenizers::{EncodeOptions, Tokenizer as Pipeline, pipeline::Model};
@@ -24,6 +24,7 @@ pub struct Tokenizer {
     pipeline: Pipeline,
     shield: Shield,
     token_bytes: Vec<Vec<u8>>,
+    controls: BTreeMap<u32, String>,
     bos: Option<u32>,
     end_tokens: Vec<u32>,
     named_tokens: Vec<(&'static str, String)>,
@@ -49,15 +50,16 @@ impl Tokenizer {
             Source::Folder(folder) => folder::read(folder)?,
         };
         let added = pipeline.get_added_vocabulary().get_added_tokens_decoder();
-        let controls: Vec<_> =
+        let controls: BTreeMap<_, _> =
             added.filter(|(_, token)| token.special).map(|(id, token)| (id, token.content)).collect();
-        let ends = names::ends(|wanted| controls.iter().any(|(_, name)| name == wanted));
-        end_tokens.extend(controls.iter().filter(|(_, name)| ends(name)).map(|&(id, _)| id));
+        let names: Vec<String> = controls.values().cloned().collect();
+        let ends = names::ends(|wanted| names.iter().any(|name| name == wanted));
+        end_tokens.extend(controls.iter().filter(|(_, name)| ends(name)).map(|(&id, _)| id));
         end_tokens.sort_unstable();
         end_tokens.dedup();
-        let shield = Shield::new(controls.iter().map(|(_, name)| name.clone()));
+        let shield = Shield::new(names.iter().cloned());
         let (token_bytes, named_tokens) = (token_bytes(&pipeline, &end_tokens), named_tokens(source)?);
-        Ok(Self { pipeline, shield, token_bytes, bos, end_tokens, named_tokens })
+        Ok(Self { pipeline, shield, token_bytes, controls, bos, end_tokens, named_tokens })
     }
 
     /// The ids of plain text, with no BOS. The names of control tokens stay text.
@@ -102,6 +104,21 @@ impl Tokenizer {
     /// other than those that frame thinking and tool calls inside a reply.
     pub fn token_bytes(&self, token: u32) -> &[u8] {
         self.token_bytes.get(token as usize).map_or(&[], Vec::as_slice)
+    }
+
+    /// The name of a control token, such as `<|im_start|>`. `None` for any other token.
+    pub fn control_name(&self, token: u32) -> Option<&str> {
+        self.controls.get(&token).map(String::as_str)
+    }
+
+    pub(crate) fn has_control(&self, name: &str) -> bool {
+        self.controls.values().any(|control| control == name)
+    }
+
+    /// The control token of this name, or else the one token that is this text.
+    pub(crate) fn token_named(&self, text: &str) -> Option<u32> {
+        let control = self.controls.iter().find(|(_, name)| *name == text).map(|(&id, _)| id);
+        control.or_else(|| (0..).zip(&self.token_bytes).find(|(_, bytes)| *bytes == text.as_bytes()).map(|(id, _)| id))
     }
 
     /// The text of whole tokens, with U+FFFD for bytes that form no character.

@@ -8,5 +8,6 @@ mod graphs;
 mod outside_data;
 mod quantizing;
 mod real_configurations;
+mod replies;
 mod support;
 mod tokenizers;

@@ -11,7 +11,7 @@ use serde::Deserialize;
 
 use crate::support::{Case, assert_continues, read_json};
 
-fn folder(variable: &str) -> PathBuf {
+pub fn folder(variable: &str) -> PathBuf {
     env::var_os(variable).unwrap_or_else(|| panic!("{variable} is not set")).into()
 }
 
