@@ -1,18 +1,24 @@
 //! Streams a reply: `cargo run --release --example stream -- MODEL PROMPT`
 
-use std::io::{Write, stdout};
+use std::{
+    error::Error,
+    io::{Write, stdout},
+};
 
 use castiron::{Message, Model, Options, Settings};
 
-fn main() -> Result<(), Box<dyn std::error::Error>> {
+fn main() -> Result<(), Box<dyn Error>> {
     let [model, prompt] = &std::env::args().skip(1).collect::<Vec<_>>()[..] else {
         return Err("give a model and a prompt".into());
     };
-    let model = Model::load(model, &Options::default())?;
-    for text in model.chat(&[Message::user(prompt)], &Settings::default())? {
-        print!("{}", text?);
-        stdout().flush()?;
+    run(&Model::load(model, &Options::default())?, prompt, &Settings::default(), &mut stdout())
+}
+
+/// Writes each piece as it comes.
+pub fn run(model: &Model, prompt: &str, settings: &Settings, out: &mut impl Write) -> Result<(), Box<dyn Error>> {
+    for text in model.chat(&[Message::user(prompt)], settings)? {
+        write!(out, "{}", text?)?;
+        out.flush()?;
     }
-    println!();
-    Ok(())
+    Ok(writeln!(out)?)
 }

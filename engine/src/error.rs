@@ -59,6 +59,9 @@ pub enum Error {
     /// A conversation for a model that only continues text.
     #[error("the model has no chat template; give it text to continue")]
     NoChatTemplate,
+    /// A [`Grammar`](crate::Grammar) that is faulty, or too large to work with.
+    #[error("cannot use the grammar: {0}")]
+    Grammar(String),
     /// A [`Constraint`](crate::Constraint) failed, or allowed no token.
     #[error("the constraint on the reply failed: {0}")]
     Constraint(crate::ConstraintError),

@@ -11,7 +11,8 @@
 //! ```
 //!
 //! A [`Model`] may be cloned and used from any thread; requests that run at the same time share the device's steps.
-//! A [`Conversation`] remembers its turns. [`Settings`] says how tokens are chosen, and a [`Constraint`] which may be.
+//! A [`Conversation`] remembers its turns. [`Settings`] says how tokens are chosen, and a [`Grammar`] or a
+//! [`Constraint`] which may be. [`Reply::events`] gives the thinking and the tool calls beside the answer.
 //! Below the text API, a [`Sequence`] takes token ids and gives ids or logits.
 
 mod constraint;
@@ -22,6 +23,7 @@ mod environment;
 mod error;
 mod events;
 mod gpus;
+mod grammar;
 pub mod hip;
 #[cfg(feature = "hub")]
 mod hub;
@@ -45,19 +47,20 @@ mod worker;
 pub use castiron_cpu::InstructionSet;
 pub use castiron_graph::{self as graph, CacheType, Choice, WeightType};
 pub use castiron_model::{
-    ChatOptions, ChatTemplate, Content, Message, ModelInfo, SamplingDefaults, Tokenizer, Tool, ToolCall, TypeShare,
-    Vocabulary, mix_named,
+    ChatOptions, ChatTemplate, Content, Event, Message, ModelInfo, SamplingDefaults, Tokenizer, Tool, ToolCall,
+    TypeShare, Vocabulary, mix_named,
 };
 pub use constraint::{Constraint, ConstraintError};
 pub use conversation::Conversation;
 pub use device::{Device, DeviceChoice, Listing, devices};
 pub use error::{Error, Result};
+pub use grammar::Grammar;
 pub use inspect::{Inspection, inspect};
 pub use model::Model;
 pub use options::Options;
 pub use prompt::Prompt;
 pub use quantize::quantize;
-pub use reply::Reply;
+pub use reply::{Events, Reply};
 pub use request::Canceller;
 pub use sequence::Sequence;
 pub use settings::Settings;

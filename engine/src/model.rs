@@ -13,6 +13,7 @@ use castiron_model::{ChatOptions, ChatTemplate, ModelFile};
 use crate::{
     Conversation, Device, Error, Message, ModelInfo, Options, Progress, Prompt, Reply, Result, SamplingDefaults,
     Sequence, Settings, Stage, Tokenizer, Tokens,
+    grammar::Compiler,
     request::Request,
     scheduler::{Layers, Reuse},
     sizing::{self, Room},
@@ -29,7 +30,8 @@ struct Loaded {
     device: Device,
     file: ModelFile,
     graph: Graph,
-    tokenizer: Tokenizer,
+    tokenizer: Arc<Tokenizer>,
+    grammar_compiler: OnceLock<Result<Compiler, String>>,
     /// Read by the first chat, so that a model with a broken one still continues text.
     template: OnceLock<ChatTemplate>,
     sampling_defaults: SamplingDefaults,
@@ -67,8 +69,18 @@ impl Model {
             })?;
             tracing::info!(model = file.info().name, %device, ?limits, "loaded");
             let worker = Worker::start(plan, limits.clone(), Layers::of(&graph))?;
-            let template = OnceLock::new();
-            Ok(Self(Arc::new(Loaded { worker, device, file, graph, tokenizer, template, sampling_defaults, limits })))
+            let (tokenizer, grammar_compiler, template) = (Arc::new(tokenizer), OnceLock::new(), OnceLock::new());
+            Ok(Self(Arc::new(Loaded {
+                worker,
+                device,
+                file,
+                graph,
+                tokenizer,
+                grammar_compiler,
+                template,
+                sampling_defaults,
+                limits,
+            })))
         })
     }
 
@@ -94,9 +106,7 @@ impl Model {
 
     /// Streams the text that follows a [`Prompt`] or plain ids, such as those from a [`ChatTemplate`] of your own.
     pub fn reply(&self, prompt: impl Into<Prompt>, settings: &Settings) -> Result<Reply> {
-        let prompt = prompt.into();
-        let ids = prompt.tokens.clone();
-        Ok(Reply::new(self.generate_from(prompt, settings)?, ids))
+        Reply::start(self, prompt.into(), settings)
     }
 
     /// Streams the tokens that follow a prompt of token ids.
@@ -148,6 +158,11 @@ impl Model {
     /// The most that its steps hold, as worked out from the options and the device's memory.
     pub fn limits(&self) -> &Limits {
         &self.0.limits
+    }
+
+    pub(crate) fn grammar_compiler(&self) -> Result<&Compiler> {
+        let build = || Compiler::new(&self.0.tokenizer, self.info().vocabulary_size);
+        self.0.grammar_compiler.get_or_init(build).as_ref().map_err(|problem| Error::Grammar(problem.clone()))
     }
 
     pub(crate) fn worker(&self) -> &Worker {

@@ -3,6 +3,7 @@
 use std::fmt;
 
 use castiron_graph::PAGE_POSITIONS;
+use castiron_model::ReplyReader;
 
 use crate::{
     ChatOptions, ChatTemplate, Constraint, Message, Result, Tokenizer,
@@ -14,11 +15,13 @@ pub struct Prompt {
     pub(crate) tokens: Vec<u32>,
     pub(crate) marks: Marks,
     pub(crate) constraint: Option<Box<dyn Constraint>>,
+    /// Knows how the reply marks its thinking and its calls.
+    pub(crate) reader: ReplyReader,
 }
 
 impl Prompt {
     /// A conversation. Beside its ids, this notes where its system prompt and its last turn end, so that the prefix cache
-    /// can keep windows and recurrent state at those points.
+    /// can keep windows and recurrent state at those points, and how the template marks thinking and tool calls.
     pub fn chat(
         tokenizer: &Tokenizer,
         template: &ChatTemplate,
@@ -36,7 +39,8 @@ impl Prompt {
         let shared = common_len(&tokens, &if system.is_empty() { closed.clone() } else { probe(system, false) });
         // Templates often write the opening of the assistant's turn differently once that turn is past.
         let turn = tokens.len().saturating_sub(open.len() - common_len(&open, &closed));
-        Ok(Self { tokens, marks: Marks { shared: shared - shared % PAGE_POSITIONS, turn }, constraint: None })
+        let reader = template.reader(tokenizer, &tokens, options);
+        Ok(Self { tokens, marks: Marks { shared: shared - shared % PAGE_POSITIONS, turn }, constraint: None, reader })
     }
 
     /// Lets `constraint` say which tokens may follow.
@@ -52,7 +56,12 @@ impl Prompt {
 
 impl From<Vec<u32>> for Prompt {
     fn from(tokens: Vec<u32>) -> Self {
-        Self { marks: Marks { shared: 0, turn: tokens.len() }, tokens, constraint: None }
+        Self {
+            marks: Marks { shared: 0, turn: tokens.len() },
+            tokens,
+            constraint: None,
+            reader: ReplyReader::default(),
+        }
     }
 }
 

@@ -1,30 +1,81 @@
-//! The text that a request streams back.
+//! The text and the events that a request streams back.
 
 use std::{
+    collections::VecDeque,
     iter::FusedIterator,
+    ops::Deref,
     task::{Poll, Waker, ready},
 };
 
-use castiron_model::TextDecoder;
+use castiron_model::ReplyReader;
 
-use crate::{Canceller, Choice, Content, Finish, Result, Timings, Tokens, conversation::Transcript};
+use crate::{
+    Canceller, Choice, Error, Event, Finish, Model, Prompt, Result, Settings, Timings, Tokens, ToolCall,
+    conversation::Transcript,
+};
 
-/// A blocking iterator over pieces of text, each of whole characters. Dropping it cancels the request.
+const MAX_STOPS: usize = 64;
+const MAX_STOP_BYTES: usize = 1024;
+
+/// A blocking iterator over the answer's text, in pieces of whole characters. Dropping it cancels the request.
+///
+/// In a chat, the model's [thinking](Self::thinking) and its [tool calls](Self::tool_calls) are kept apart from that
+/// text. [`events`](Self::events) streams all three.
 #[derive(Debug)]
 pub struct Reply {
     tokens: Tokens,
     prompt: Vec<u32>,
     choices: Vec<Choice>,
     top_logprobs: Vec<Vec<Choice>>,
-    decoder: TextDecoder,
+    reader: ReplyReader,
+    /// What the tokens so far gave, and was not yet read.
+    unread: VecDeque<Event>,
+    /// Whether no more tokens are to be read.
+    has_ended: bool,
+    thinking: String,
+    tool_calls: Vec<ToolCall>,
     /// Its turn in a conversation.
     transcript: Option<Transcript>,
 }
 
+/// A blocking iterator over a reply's thinking, tool calls and text. It derefs to the [`Reply`].
+///
+/// ```no_run
+/// # use castiron::{Event, Message, Settings};
+/// # let model = castiron::Model::load("model.gguf", &Default::default())?;
+/// for event in model.chat(&[Message::user("Is 91 prime?")], &Settings::default())?.events() {
+///     match event? {
+///         Event::Thinking(text) => eprint!("{text}"),
+///         Event::Text(text) => print!("{text}"),
+///         _ => {}
+///     }
+/// }
+/// # Ok::<(), castiron::Error>(())
+/// ```
+#[derive(Debug)]
+pub struct Events(pub(crate) Reply);
+
 impl Reply {
-    pub(crate) fn new(tokens: Tokens, prompt: Vec<u32>) -> Self {
-        let (choices, top_logprobs, decoder) = Default::default();
-        Self { tokens, prompt, choices, top_logprobs, decoder, transcript: None }
+    pub(crate) fn start(model: &Model, prompt: Prompt, settings: &Settings) -> Result<Self> {
+        let stops = &settings.stop;
+        if stops.len() > MAX_STOPS || stops.iter().any(|stop| !(1..=MAX_STOP_BYTES).contains(&stop.len())) {
+            return Err(Error::Option(format!(
+                "use up to {MAX_STOPS} stop strings, of 1 to {MAX_STOP_BYTES} bytes each"
+            )));
+        }
+        let reader = prompt.reader.clone().stopping_at(stops);
+        Ok(Self {
+            reader: if settings.grammar.is_some() { reader.for_grammar(model.tokenizer())? } else { reader },
+            prompt: prompt.tokens.clone(),
+            tokens: model.generate_from(prompt, &Settings { stop: Vec::new(), ..settings.clone() })?,
+            choices: Vec::new(),
+            top_logprobs: Vec::new(),
+            unread: VecDeque::new(),
+            has_ended: false,
+            thinking: String::new(),
+            tool_calls: Vec::new(),
+            transcript: None,
+        })
     }
 
     pub(crate) fn written_to(self, transcript: Transcript) -> Self {
@@ -36,19 +87,34 @@ impl Reply {
         self.collect()
     }
 
+    /// The rest of the reply, with its thinking and its tool calls.
+    pub fn events(self) -> Events {
+        Events(self)
+    }
+
+    /// What the model thought, as far as the reply has been read.
+    pub fn thinking(&self) -> &str {
+        &self.thinking
+    }
+
+    /// The calls that the model made, as far as the reply has been read.
+    pub fn tool_calls(&self) -> &[ToolCall] {
+        &self.tool_calls
+    }
+
     /// The ids that the model was given.
     pub fn prompt_tokens(&self) -> &[u32] {
         &self.prompt
     }
 
-    /// The tokens read so far. One that ends the text is among them, though it adds nothing to it.
+    /// The tokens read so far. One that ends the text, or completes a stop string, is among them.
     pub fn choices(&self) -> &[Choice] {
         &self.choices
     }
 
     /// Why it ended, once the iterator has, unless that was an error.
     pub fn finish(&self) -> Option<Finish> {
-        self.tokens.finish()
+        if self.reader.has_stopped() { Some(Finish::Stop) } else { self.tokens.finish() }
     }
 
     /// The timings of the tokens read so far.
@@ -79,33 +145,44 @@ impl Reply {
 
     /// Without a waker it waits, and is never pending.
     pub(crate) fn poll(&mut self, waker: Option<&Waker>) -> Poll<Option<Result<String>>> {
-        let piece = ready!(self.poll_text(waker));
-        if let (Some(Ok(piece)), Some(transcript)) = (&piece, &self.transcript) {
-            transcript.with(|message| {
-                if let Some(Content::Text(text)) = &mut message.content {
-                    text.push_str(piece);
-                }
-            });
+        loop {
+            match ready!(self.poll_event(waker)).transpose() {
+                Ok(Some(Event::Text(text))) => return Poll::Ready(Some(Ok(text))),
+                Ok(Some(_)) => {}
+                end => return Poll::Ready(end.err().map(Err)),
+            }
         }
-        Poll::Ready(piece)
     }
 
-    fn poll_text(&mut self, waker: Option<&Waker>) -> Poll<Option<Result<String>>> {
-        loop {
-            let choice = match ready!(self.tokens.poll(waker)) {
-                Some(Ok(choice)) => choice,
-                Some(Err(error)) => return Poll::Ready(Some(Err(error))),
-                None => return Poll::Ready(Some(self.decoder.finish()).filter(|rest| !rest.is_empty()).map(Ok)),
-            };
-            self.choices.push(choice);
-            self.top_logprobs.push(self.tokens.top_logprobs().into());
-            let tokenizer = self.tokens.request.model.tokenizer();
-            if !tokenizer.end_tokens().contains(&choice.token) {
-                let text = self.decoder.push(tokenizer.token_bytes(choice.token));
-                if !text.is_empty() {
-                    return Poll::Ready(Some(Ok(text)));
-                }
-            }
+    pub(crate) fn poll_event(&mut self, waker: Option<&Waker>) -> Poll<Option<Result<Event>>> {
+        while self.unread.is_empty() && !self.has_ended {
+            let choice = ready!(self.tokens.poll(waker)).transpose().inspect_err(|_| self.has_ended = true)?;
+            self.read(choice);
+        }
+        let Some(event) = self.unread.pop_front() else { return Poll::Ready(None) };
+        match &event {
+            Event::Thinking(text) => self.thinking.push_str(text),
+            Event::ToolCall(call) => self.tool_calls.push(call.clone()),
+            _ => {}
+        }
+        if let Some(transcript) = &self.transcript {
+            transcript.with(|message| message.append(&event));
+        }
+        Poll::Ready(Some(Ok(event)))
+    }
+
+    /// Takes the next token, or the end of them.
+    fn read(&mut self, choice: Option<Choice>) {
+        let Some(choice) = choice else {
+            self.has_ended = true;
+            return self.unread.extend(self.reader.finish());
+        };
+        self.choices.push(choice);
+        self.top_logprobs.push(self.tokens.top_logprobs().into());
+        self.unread.extend(self.reader.push(self.tokens.request.model.tokenizer(), choice.token));
+        if self.reader.has_stopped() {
+            self.has_ended = true;
+            self.canceller().cancel();
         }
     }
 }
@@ -119,3 +196,21 @@ impl Iterator for Reply {
 }
 
 impl FusedIterator for Reply {}
+
+impl Iterator for Events {
+    type Item = Result<Event>;
+
+    fn next(&mut self) -> Option<Self::Item> {
+        if let Poll::Ready(item) = self.0.poll_event(None) { item } else { None }
+    }
+}
+
+impl FusedIterator for Events {}
+
+impl Deref for Events {
+    type Target = Reply;
+
+    fn deref(&self) -> &Reply {
+        &self.0
+    }
+}

@@ -71,7 +71,10 @@ impl Request {
         capacity: usize,
         settings: &Settings,
     ) -> Result<Tokens> {
-        let (Prompt { tokens, constraint, .. }, width) = (prompt, model.info().vocabulary_size);
+        let (Prompt { tokens, constraint, reader, .. }, width) = (prompt, model.info().vocabulary_size);
+        if !settings.stop.is_empty() {
+            return Err(Error::Option("stop strings apply to text, so ask for a reply and not for tokens".into()));
+        }
         if tokens.is_empty() {
             return Err(Error::EmptyPrompt);
         }
@@ -81,6 +84,13 @@ impl Request {
             _ => (room, Finish::Context),
         };
         let (sampling, mut shaping) = settings.resolve(model.sampling_defaults(), width, &tokens)?;
+        let constraint = match &settings.grammar {
+            None => constraint,
+            Some(_) if constraint.is_some() || settings.ignore_end => {
+                return Err(Error::Option("a grammar cannot go with another constraint, or with `ignore_end`".into()));
+            }
+            Some(grammar) => Some(grammar.compile(model.grammar_compiler()?, reader)?),
+        };
         let mut masks = constraint.map(|constraint| Masks { constraint, width });
         shaping.mask = masks.as_mut().map(|masks| masks.next(None)).transpose()?;
         let generation = Generation {

@@ -7,7 +7,7 @@ use std::{
 
 use castiron_graph::{Sampling, Shaping};
 
-use crate::{Error, Result, SamplingDefaults};
+use crate::{Error, Grammar, Result, SamplingDefaults};
 
 /// For a model that recommends none.
 const DEFAULT_TEMPERATURE: f32 = 0.7;
@@ -22,6 +22,11 @@ const LEAST_TEMPERATURE: f32 = 1e-6;
 pub struct Settings {
     /// The most tokens to generate. By default, until the model stops or the context is full.
     pub max_tokens: Option<usize>,
+    /// The answer ends before the first of these that it contains: up to 64, of up to 1,024 bytes each. Thinking and
+    /// tool calls are not searched.
+    pub stop: Vec<String>,
+    /// The form that the answer must have. It rules tokens out before any other setting applies.
+    pub grammar: Option<Grammar>,
     /// What is added to the logits of up to 4,096 tokens. Negative infinity bans one, as is done to those that the
     /// model suppresses.
     pub logit_bias: BTreeMap<u32, f32>,
@@ -57,6 +62,8 @@ impl Default for Settings {
     fn default() -> Self {
         Self {
             max_tokens: None,
+            stop: Vec::new(),
+            grammar: None,
             logit_bias: BTreeMap::new(),
             repetition_penalty: None,
             presence_penalty: None,

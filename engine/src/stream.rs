@@ -8,14 +8,21 @@ use std::{
 
 use futures_core::Stream;
 
-use crate::{Choice, Reply, Result, Tokens};
+use crate::{Choice, Event, Events, Reply, Result, Tokens};
 
-/// A [`Reply`] or [`Tokens`] as a [`Stream`], which derefs to it for its finish and timings. Dropping it cancels.
+/// A [`Reply`], [`Events`] or [`Tokens`] as a [`Stream`], which derefs to it for its finish and timings. Dropping it cancels.
 #[derive(Debug)]
 pub struct Streaming<T>(T);
 
 impl Reply {
     /// The same pieces of text, without blocking.
+    pub fn into_stream(self) -> Streaming<Self> {
+        Streaming(self)
+    }
+}
+
+impl Events {
+    /// The same events, without blocking.
     pub fn into_stream(self) -> Streaming<Self> {
         Streaming(self)
     }
@@ -33,6 +40,14 @@ impl Stream for Streaming<Reply> {
 
     fn poll_next(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Option<Self::Item>> {
         self.get_mut().0.poll(Some(context.waker()))
+    }
+}
+
+impl Stream for Streaming<Events> {
+    type Item = Result<Event>;
+
+    fn poll_next(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Option<Self::Item>> {
+        self.get_mut().0.0.poll_event(Some(context.waker()))
     }
 }
 

@@ -1,0 +1,81 @@
+//! Stop strings, grammars, events and the examples, on the tiny model.
+
+mod examples;
+mod grammars;
+
+use std::{fs, path::Path};
+
+use castiron::{DeviceChoice, Error, Event, Finish, Message, Model, Options, Settings};
+use serde_json::{Value, json};
+
+/// The ids of two ordinary added tokens in a model from [`edited`].
+const THINK: u32 = 319;
+const SPARE: u32 = 317;
+
+fn load(path: impl AsRef<Path>) -> Model {
+    let path = Path::new(env!("CARGO_MANIFEST_DIR")).join("../fixtures").join(path);
+    Model::load(path, &Options { device: DeviceChoice::Cpu, context: Some(1024), ..Options::default() }).unwrap()
+}
+
+/// The model with [`SPARE`] spelling this text, and a template that mentions these markers and ends with `opening`.
+fn edited(spare: &str, markers: &str, opening: &str) -> Model {
+    let (original, folder) =
+        (Path::new(env!("CARGO_MANIFEST_DIR")).join("../fixtures/llama/hf"), tempfile::tempdir().unwrap());
+    for name in ["config.json", "model.safetensors", "tokenizer_config.json"] {
+        fs::copy(original.join(name), folder.path().join(name)).unwrap();
+    }
+    let mut tokenizer: Value = serde_json::from_slice(&fs::read(original.join("tokenizer.json")).unwrap()).unwrap();
+    let token = &mut tokenizer["added_tokens"][2];
+    (token["content"], token["special"]) = (spare.into(), false.into());
+    fs::write(folder.path().join("tokenizer.json"), tokenizer.to_string()).unwrap();
+    let turns = "{{ tools | length if tools }}{% for m in messages %}{{ m.role }}: {{ m.content }};{% endfor %}";
+    fs::write(folder.path().join("chat_template.jinja"), format!("{{# {markers} #}}{turns}{opening}")).unwrap();
+    let model = load(folder.path());
+    model.chat_template().unwrap();
+    model
+}
+
+#[test]
+fn a_stop_that_spans_tokens_ends_the_text_before_it() {
+    let model = load("llama/model.gguf");
+    let letters = (0..315).filter(|&token| !model.tokenizer().token_bytes(token).is_ascii());
+    let settings = Settings {
+        logit_bias: letters.map(|token| (token, -100.0)).collect(),
+        ignore_end: true,
+        ..Settings::greedy(40)
+    };
+    let pieces: Vec<String> = model.complete("the", &settings).unwrap().map(Result::unwrap).collect();
+    let whole = pieces.concat();
+    let seams = pieces.windows(2).map(|pair| format!("{}{}", &pair[0][pair[0].len() - 1..], &pair[1][..1]));
+    for stop in seams {
+        let mut reply = model.complete("the", &Settings { stop: vec![stop.clone()], ..settings.clone() }).unwrap();
+        assert_eq!(reply.text().unwrap(), whole[..whole.find(&stop).unwrap()]);
+        assert_eq!(reply.finish(), Some(Finish::Stop));
+    }
+    // What only began like a stop is given in the end.
+    let mut reply = model.complete("the", &Settings { stop: vec![format!("{whole}!")], ..settings }).unwrap();
+    assert_eq!((reply.text().unwrap(), reply.finish()), (whole, Some(Finish::Length)));
+}
+
+#[test]
+fn stops_that_cannot_apply_are_refused() {
+    let (model, stop) = (load("llama/model.gguf"), |stop| Settings { stop, ..Settings::default() });
+    for stops in [vec![String::new()], vec!["a".repeat(1025)], vec!["a".into(); 65]] {
+        assert!(matches!(model.complete("the", &stop(stops)), Err(Error::Option(_))));
+    }
+    assert!(matches!(model.generate(&[1], &stop(vec!["a".into()])), Err(Error::Option(_))));
+}
+
+#[test]
+fn a_conversation_keeps_thinking_apart_from_the_answer() {
+    let model = edited("hot</think>iron", "</think>", "<think>\n");
+    let settings = Settings { logit_bias: [(SPARE, 100.0)].into(), ..Settings::greedy(1) };
+    let mut chat = model.conversation();
+    let events: Vec<_> = chat.say("a", &settings).unwrap().events().map(Result::unwrap).collect();
+    assert_eq!(events, [Event::Thinking("hot".into()), Event::Text("iron".into())]);
+    assert_eq!(chat.messages()[1], Message::assistant("iron").with_reasoning("hot"));
+
+    let mut reply = chat.say("b", &settings).unwrap();
+    assert_eq!((reply.text().unwrap().as_str(), reply.thinking()), ("iron", "hot"));
+    assert_eq!(model.complete("<think>", &settings).unwrap().text().unwrap(), "hot</think>iron");
+}
