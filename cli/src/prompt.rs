@@ -1,7 +1,6 @@
 //! The arguments that make up a prompt: a text, and the conversation around it.
 
 use std::{
-    fs,
     io::{self, Read},
     path::{Path, PathBuf},
 };
@@ -41,6 +40,7 @@ pub struct ChatArgs {
 }
 
 /// A conversation whose files have been read.
+#[derive(Clone)]
 pub struct Chat {
     pub messages: Vec<Message>,
     pub options: ChatOptions,
@@ -64,7 +64,7 @@ impl ChatArgs {
     pub fn text(&self, argument: Option<&str>, file: Option<&Path>) -> Result<Option<String>> {
         match (argument, file) {
             (Some(text), _) => Ok(Some(text.into())),
-            (None, Some(path)) => read(path).map(Some),
+            (None, Some(path)) => terminal::read(path).map(Some),
             (None, None) if self.messages.is_some() || terminal::input_is_typed() => Ok(None),
             (None, None) => {
                 let mut bytes = Vec::new();
@@ -74,28 +74,36 @@ impl ChatArgs {
         }
     }
 
-    /// The conversation that ends with `text` as the user's turn. `None` if there is nothing to answer.
-    pub fn read(&self, text: Option<&str>) -> Result<Option<Chat>> {
-        let mut messages: Vec<Message> = read_array(self.messages.as_deref(), "messages")?;
-        messages.extend(text.map(Message::user));
-        match (messages.first(), &self.system) {
-            (None, _) => return Ok(None),
-            (Some(first), Some(_)) if first.role == "system" => {
-                return Err("the messages have a system prompt already; leave out --system".into());
-            }
-            (_, system) => drop(messages.splice(..0, system.as_ref().map(Message::system))),
-        }
+    /// Reads the files that they name.
+    pub fn read(&self) -> Result<Chat> {
         let options = ChatOptions {
             tools: read_array(self.tools.as_deref(), "tools")?,
             thinking: self.thinking,
             variables: self.template_var.iter().cloned().collect(),
             ..ChatOptions::default()
         };
-        Ok(Some(Chat { messages, options, template: self.chat_template.as_deref().map(read).transpose()? }))
+        let template = self.chat_template.as_deref().map(terminal::read).transpose()?;
+        let system = Vec::from_iter(self.system.as_ref().map(Message::system));
+        Chat { messages: system, options, template }.with(read_array(self.messages.as_deref(), "messages")?)
     }
 }
 
 impl Chat {
+    /// The conversation with more turns.
+    pub fn with(mut self, more: impl IntoIterator<Item = Message>) -> Result<Self> {
+        let seam = self.messages.len();
+        self.messages.extend(more);
+        if seam == 1 && self.messages.get(..2).is_some_and(|both| both.iter().all(|each| each.role == "system")) {
+            return Err("the messages have a system prompt already; leave out --system".into());
+        }
+        Ok(self)
+    }
+
+    /// Whether there is nothing to answer.
+    pub fn is_empty(&self) -> bool {
+        self.messages.iter().all(|message| message.role == "system")
+    }
+
     /// The template that takes the place of the model's own, if any.
     pub fn template(&self, tokenizer: &Tokenizer) -> castiron::Result<Option<ChatTemplate>> {
         Ok(self.template.as_ref().map(|source| ChatTemplate::new(source, tokenizer.named_tokens())).transpose()?)
@@ -104,14 +112,10 @@ impl Chat {
 
 pub const NO_TEMPLATE: &str = "the model has no chat template; give one with --chat-template";
 
-fn read(path: &Path) -> Result<String> {
-    terminal::text(path.display(), fs::read(path))
-}
-
 fn read_array<T: DeserializeOwned>(path: Option<&Path>, items: &str) -> Result<Vec<T>> {
     let Some(path) = path else { return Ok(Vec::new()) };
     let explain = |error| format!("{}: not a JSON array of {items}: {error}", path.display()).into();
-    serde_json::from_str(&read(path)?).map_err(explain)
+    serde_json::from_str(&terminal::read(path)?).map_err(explain)
 }
 
 fn variable(assignment: &str) -> std::result::Result<(String, Value), &'static str> {

@@ -1,12 +1,14 @@
 //! The arguments that say how tokens are chosen.
 
 use castiron::Settings;
+use serde::Deserialize;
 
-#[derive(clap::Args)]
+#[derive(clap::Args, Deserialize)]
 #[command(next_help_heading = "Sampling")]
 pub struct SamplingArgs {
     /// The temperature; 0 is greedy
-    #[arg(long, value_name = "T", allow_negative_numbers = true)]
+    #[arg(long, alias = "temperature", value_name = "T", allow_negative_numbers = true)]
+    #[serde(alias = "temperature")]
     temp: Option<f32>,
     /// Keep so many of the likeliest tokens; 0 keeps all
     #[arg(long, value_name = "N")]

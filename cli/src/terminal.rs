@@ -2,8 +2,11 @@
 
 use std::{
     fmt::Display,
+    fs,
     io::{self, IsTerminal, Write},
+    path::Path,
     process,
+    time::Duration,
 };
 
 use castiron_bench::Row;
@@ -20,6 +23,10 @@ pub fn text(name: impl Display, bytes: io::Result<Vec<u8>>) -> Result<String> {
     }
 }
 
+pub fn read(path: &Path) -> Result<String> {
+    text(path.display(), fs::read(path))
+}
+
 pub fn input_is_typed() -> bool {
     io::stdin().is_terminal()
 }
@@ -30,6 +37,12 @@ pub fn printable(text: impl Display) -> String {
         |letter: char| letter.is_control() || matches!(letter, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
     let spell = |letter: char| if acts(letter) { letter.escape_default().to_string() } else { letter.to_string() };
     text.to_string().chars().map(spell).collect()
+}
+
+/// The same for a model's words, which keep their line ends and tabs.
+pub fn printable_lines(text: &str) -> String {
+    let spell = |letter| if matches!(letter, '\n' | '\t') { letter.to_string() } else { printable(letter) };
+    text.chars().map(spell).collect()
 }
 
 /// Prints exactly these bytes, except to a terminal, which gets [`printable`] lines.
@@ -44,7 +57,7 @@ pub fn print(text: impl Display) {
         Ok(()) => {}
         Err(error) if error.kind() == io::ErrorKind::BrokenPipe => process::exit(0),
         Err(error) => {
-            note(format_args!("error: standard output: {error}"));
+            fail(format_args!("standard output: {error}"));
             process::exit(1)
         }
     }
@@ -56,6 +69,15 @@ pub fn line(text: impl Display) {
 
 pub fn note(text: impl Display) {
     let _ = writeln!(io::stderr(), "{text}");
+}
+
+pub fn fail(error: impl Display) {
+    note(format_args!("error: {}", printable(error)));
+}
+
+/// Writes to standard error, faintly if that is a terminal and `NO_COLOR` is not set. It ends no line.
+pub fn dimmed(text: impl Display) {
+    let _ = write!(io::stderr(), "{}", console::style(text).for_stderr().dim());
 }
 
 /// Prints measurements as they come: a table, or one JSON object a line.
@@ -76,6 +98,13 @@ pub fn bar(counts: &str) -> ProgressBar {
     ProgressBar::with_draw_target(None, ProgressDrawTarget::stderr())
         .with_style(style.unwrap_or_else(|_| ProgressStyle::default_bar()))
         .with_finish(ProgressFinish::AndClear)
+}
+
+/// As a [`bar`], for work whose progress is not known.
+pub fn spinner(doing: String) -> ProgressBar {
+    let spinner = ProgressBar::new_spinner().with_message(doing).with_finish(ProgressFinish::AndClear);
+    spinner.enable_steady_tick(Duration::from_millis(100));
+    spinner
 }
 
 pub fn advance(bar: &ProgressBar, doing: &'static str, done: u64, total: u64) {

@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use castiron::Tokenizer;
+use castiron::{Message, Tokenizer};
 
 use crate::{
     Result,
@@ -13,7 +13,13 @@ use crate::{
 
 const NO_TEXT: &str = "there is no text; give it after the model, with --file or --messages, or on standard input";
 
+const EXAMPLES: &str = "\
+Examples:
+  castiron tokenize model.gguf \"Why season a skillet?\"
+  castiron tokenize model.gguf --messages chat.json --text";
+
 #[derive(clap::Args)]
+#[command(after_help = EXAMPLES)]
 pub struct Args {
     #[arg(help = MODEL_HELP)]
     model: PathBuf,
@@ -37,7 +43,10 @@ pub fn main(args: Args) -> Result {
     let input = args.chat.text(args.input.as_deref(), args.file.as_deref())?;
     let open = || castiron::open_vocabulary(&args.model, loading::progress());
     let ids = if args.text || args.chat.is_asked_for() {
-        let chat = args.chat.read(input.as_deref())?.ok_or(NO_TEXT)?;
+        let chat = args.chat.read()?.with(input.map(Message::user))?;
+        if chat.is_empty() {
+            return Err(NO_TEXT.into());
+        }
         let vocabulary = open()?;
         let tokenizer = vocabulary.tokenizer()?;
         let template = match chat.template(&tokenizer)? {

@@ -1,6 +1,8 @@
 //! The command, as a user runs it, on the tiny models.
 
 mod bad_input;
+mod batch;
+mod chat;
 #[cfg(target_os = "linux")]
 mod hip;
 #[cfg(feature = "hub")]
@@ -8,6 +10,7 @@ mod hub;
 mod measure;
 mod quantize;
 mod run;
+mod structured;
 mod text;
 
 use std::{
@@ -17,6 +20,7 @@ use std::{
 };
 
 use serde_json::Value;
+use tempfile::NamedTempFile;
 
 const MODEL: &str = "llama/model.gguf";
 
@@ -27,6 +31,18 @@ fn fixtures() -> PathBuf {
 /// What transformers gives for a case of [`MODEL`].
 fn expected(case: &str) -> Value {
     serde_json::from_slice::<Value>(&fs::read(fixtures().join("llama/expected.json")).unwrap()).unwrap()[case].take()
+}
+
+fn file(contents: impl AsRef<[u8]>) -> NamedTempFile {
+    let file = NamedTempFile::new().unwrap();
+    fs::write(&file, contents).unwrap();
+    file
+}
+
+/// A text as it is, and as Windows programs save it.
+fn as_saved(text: &str) -> [NamedTempFile; 3] {
+    let windows = format!("\u{feff}{}\r\n\r\n", text.replace('\n', "\r\n"));
+    [file(text), file(Vec::from_iter(windows.encode_utf16().flat_map(u16::to_le_bytes))), file(windows)]
 }
 
 /// The command with these words as its arguments, in the fixtures' folder.

@@ -4,7 +4,7 @@ use std::{fs::File, process::Stdio};
 
 use super::*;
 
-fn greedy(words: &str) -> Command {
+pub fn greedy(words: &str) -> Command {
     castiron(&format!("run {MODEL} --device cpu --temp 0 -n 16 {words}"))
 }
 
@@ -51,6 +51,13 @@ fn a_closed_pipe_ends_it_quietly() {
     let (reader, writer) = std::io::pipe().unwrap();
     drop(reader);
     assert_eq!(succeed(greedy("--json furnace").stdout(Stdio::from(writer))).1, "");
+}
+
+#[test]
+fn completions_know_the_options() {
+    for shell in ["bash", "zsh", "fish", "PowerShell"] {
+        assert!(succeed(castiron("completions").arg(shell)).0.contains("json-schema"));
+    }
 }
 
 #[test]

@@ -1,15 +1,9 @@
 //! `tokenize`, `inspect`, and conversations.
 
 use serde_json::json;
-use tempfile::{NamedTempFile, TempDir};
+use tempfile::TempDir;
 
 use super::*;
-
-fn file(contents: impl AsRef<[u8]>) -> NamedTempFile {
-    let file = NamedTempFile::new().unwrap();
-    fs::write(&file, contents).unwrap();
-    file
-}
 
 fn tokenize(words: &str) -> Command {
     castiron(&format!("tokenize {MODEL} {words}"))
@@ -52,9 +46,7 @@ fn a_tokenizer_file_is_all_that_is_needed() {
 fn messages_give_the_ids_of_transformers_however_they_are_saved() {
     let conversation = expected("conversation");
     let text = serde_json::to_string_pretty(&conversation["messages"]).unwrap();
-    let windows = format!("\u{feff}\r\n{}\r\n", text.replace('\n', "\r\n"));
-    for bytes in [text.into(), windows.encode_utf16().flat_map(u16::to_le_bytes).collect(), windows.into_bytes()] {
-        let messages = file(bytes);
+    for messages in as_saved(&text) {
         assert_eq!(ids(tokenize("--messages").arg(messages.path())), conversation["tokens"]);
         let mut run = castiron(&format!("run {MODEL} --device cpu -n 1 --messages"));
         assert_eq!(json_lines(run.arg(messages.path()))[0]["prompt_tokens"], conversation["tokens"]);

@@ -1,0 +1,56 @@
+//! `run --batch`
+
+use serde_json::json;
+
+use super::{run::greedy, *};
+
+#[test]
+fn results_are_those_of_single_runs_in_the_order_of_the_file() {
+    let (chat, stop) = (expected("chat"), expected("stop"));
+    let lines = [
+        json!({"prompt": chat["prompt"], "id": "first"}),
+        json!({"messages": [{"role": "user", "content": stop["prompt"]}]}),
+        json!({"prompt": chat["prompt"], "max_tokens": 1}),
+        json!({"prompt": "a", "regex": "abc", "stop": "c", "temperature": 1, "seed": 1}),
+    ];
+    for batch in as_saved(&lines.map(|line| line.to_string()).join("\n\n")) {
+        let found = json_lines(greedy("--parallel 3 --no-reuse --batch").arg(batch.path()));
+        let column = |key: &str| Value::from_iter(found.iter().map(|result| result[key].clone()));
+        assert_eq!((column("line"), column("id")), (json!([1, 3, 5, 7]), json!(["first", null, null, null])));
+        assert_eq!(
+            column("tokens").as_array().unwrap()[..3],
+            [chat["tokens"].clone(), stop["tokens"].clone(), json!([chat["tokens"][0]])]
+        );
+        assert_eq!(found[3]["text"], "ab");
+    }
+}
+
+#[test]
+fn a_bad_line_is_reported_in_its_place() {
+    let long = json!({"prompt": "é".repeat(200)}).to_string();
+    let lines: [(&[u8], &str); 8] = [
+        (b"{\"prompt\": \"a\"", "not a JSON object"),
+        (b"\"a\"", "not a JSON object"),
+        (b"{\"prompt\": \"caf\xe9\"}", "UTF-8"),
+        (b"{\"id\": 1}", "neither"),
+        (b"{\"prompt\": \"a\", \"n\": 2}", "\"n\" is unknown"),
+        (b"{\"prompt\": \"a\", \"top_p\": 2}", "top"),
+        (long.as_bytes(), "context holds 100"),
+        (b"{\"prompt\": \"a\"}", ""),
+    ];
+    let batch = file(lines.map(|(line, _)| line).join(&b'\n'));
+    let Output { status, stdout, stderr } = greedy("-c 100 --batch").arg(batch.path()).output().unwrap();
+    let found: Vec<Value> = serde_json::Deserializer::from_slice(&stdout).into_iter().map(Result::unwrap).collect();
+    assert_eq!((status.code(), found.len()), (Some(1), lines.len()));
+    for ((_, part), result) in lines.iter().zip(found) {
+        assert!(result[if part.is_empty() { "text" } else { "error" }].as_str().unwrap().contains(part), "{result}");
+    }
+    assert!(String::from_utf8(stderr).unwrap().contains("7 of 8 requests failed"));
+}
+
+#[test]
+fn what_is_wrong_with_every_line_is_said_once() {
+    refuse(greedy("--batch").arg(file("[{\"prompt\": \"a\"}]").path()), &["one object on each line"]);
+    refuse(greedy("--batch").arg(file("\n").path()), &["no requests"]);
+    refuse(greedy("--regex (a --batch").arg(file("{\"prompt\": \"a\"}").path()), &["grammar"]);
+}
