@@ -116,20 +116,26 @@ impl ModelFile {
     /// `progress` is told the bytes written and their total. The file appears whole or not at all, and replaces none.
     pub fn write_gguf(&self, path: impl AsRef<Path>, name: &str, mix: WeightType, progress: Progress) -> Result<u64> {
         let recipe = Recipe::new(Some(mix), &self.config)?;
-        let QuantizedFile { metadata, tensors } = QuantizedFile::new(self.source.path(), self.export(name)?, recipe)?;
+        let QuantizedFile { metadata, tensors } = QuantizedFile::new(self.source.path(), self.whole_export(name)?, recipe)?;
         gguf::write(path.as_ref(), &metadata, &tensors, progress)
     }
 
-    /// The model as a GGUF file holds it. Fails unless its graph builds.
-    fn export(&self, name: &str) -> Result<Export> {
+    /// The model as a GGUF file holds it, without its tokenizer. Fails unless its graph builds.
+    pub(crate) fn export(&self) -> Result<Export> {
         self.graph(&LoadOptions::default())?;
+        Export::new(self.architecture, &self.config, self.catalog()?)
+    }
+
+    /// All that a new file takes from the source. From a GGUF file that includes what the graph leaves out.
+    fn whole_export(&self, name: &str) -> Result<Export> {
         match &self.source {
             Source::Gguf(file) => {
+                self.graph(&LoadOptions::default())?;
                 let tensors = self.tensors.iter().map(|(name, tensor)| (name.clone(), vec![tensor.clone()]));
                 Ok(Export { metadata: file.fields(), tensors: tensors.collect() })
             }
             Source::Folder(folder) => {
-                let mut export = Export::new(self.architecture, &self.config, self.catalog()?)?;
+                let mut export = self.export()?;
                 export.metadata.push(("general.name".into(), name.into()));
                 export.metadata.extend(tokenizer::export(folder, self.config.vocabulary_size)?);
                 Ok(export)
