@@ -1,6 +1,9 @@
 //! The arguments that say how a reply is generated.
 
-use std::path::{Path, PathBuf};
+use std::{
+    fmt::Display,
+    path::{Path, PathBuf},
+};
 
 use castiron::{Grammar, Settings};
 use serde_json::Value;
@@ -71,8 +74,13 @@ fn bias(assignment: &str) -> std::result::Result<(u32, f32), &'static str> {
 }
 
 fn schema(path: &Path) -> Result<Value> {
-    let explain = |error| format!("{}: not a JSON schema: {error}", path.display()).into();
-    serde_json::from_str(&terminal::read(path)?).map_err(explain)
+    let explain = |problem: &dyn Display| format!("{}: not a JSON schema: {problem}", path.display());
+    let schema: Value = serde_json::from_str(&terminal::read(path)?).map_err(|error| explain(&error))?;
+    // Unknown keywords are ignored, so an API's wrapper around a schema would let any JSON pass.
+    match ["schema", "json_schema", "parameters"].into_iter().find(|&key| schema[key].is_object()) {
+        Some(key) => Err(explain(&format_args!("it holds one under {key:?}; save that alone")).into()),
+        None => Ok(schema),
+    }
 }
 
 fn lark(path: &Path) -> Result<String> {

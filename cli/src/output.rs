@@ -89,6 +89,7 @@ pub fn counts(reply: &Reply) -> String {
     let reused = if reply.reused_tokens() > 0 { format!(" ({} reused)", reply.reused_tokens()) } else { String::new() };
     let end = match reply.finish() {
         Some(Finish::Context) => "; the context is full",
+        Some(Finish::Length) => "; the limit of -n is reached",
         Some(Finish::Cancelled) => "; stopped",
         _ => "",
     };

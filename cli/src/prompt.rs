@@ -46,6 +46,8 @@ pub struct Chat {
     pub options: ChatOptions,
     /// The text of `--chat-template`.
     template: Option<String>,
+    /// Whether the first message is that of `--system`.
+    has_system: bool,
 }
 
 impl ChatArgs {
@@ -83,17 +85,17 @@ impl ChatArgs {
             ..ChatOptions::default()
         };
         let template = self.chat_template.as_deref().map(terminal::read).transpose()?;
-        let system = Vec::from_iter(self.system.as_ref().map(Message::system));
-        Chat { messages: system, options, template }.with(read_array(self.messages.as_deref(), "messages")?)
+        let messages = Vec::from_iter(self.system.as_ref().map(Message::system));
+        let chat = Chat { messages, options, template, has_system: self.system.is_some() };
+        chat.with(read_array(self.messages.as_deref(), "messages")?)
     }
 }
 
 impl Chat {
     /// The conversation with more turns.
     pub fn with(mut self, more: impl IntoIterator<Item = Message>) -> Result<Self> {
-        let seam = self.messages.len();
         self.messages.extend(more);
-        if seam == 1 && self.messages.get(..2).is_some_and(|both| both.iter().all(|each| each.role == "system")) {
+        if self.has_system && self.messages.get(1).is_some_and(|first| first.role == "system") {
             return Err("the messages have a system prompt already; leave out --system".into());
         }
         Ok(self)
@@ -101,7 +103,7 @@ impl Chat {
 
     /// Whether there is nothing to answer.
     pub fn is_empty(&self) -> bool {
-        self.messages.iter().all(|message| message.role == "system")
+        self.messages.len() == usize::from(self.has_system)
     }
 
     /// The template that takes the place of the model's own, if any.

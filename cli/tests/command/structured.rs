@@ -27,6 +27,7 @@ fn schemas_and_grammars_are_read_however_they_are_saved() {
 #[test]
 fn a_bad_grammar_gets_one_line() {
     refuse(greedy("a --json-schema").arg(file("{\"type\": }").path()), &["not a JSON schema", "column 10"]);
+    refuse(greedy("a --json-schema").arg(file(r#"{"name": "a", "schema": {}}"#).path()), &["save that alone"]);
     refuse(greedy("a --grammar").arg(file("root ::= \"a\"").path()), &["GBNF"]);
     refuse(&mut greedy("a --grammar absent.lark"), &["absent.lark"]);
     refuse(&mut greedy("a --regex (a"), &["unclosed group"]);

@@ -313,6 +313,11 @@ fn turns_that_real_templates_write_are_read_back() {
             let whole = render(&[user(), turn], false);
             let mut tokens = tokenizer.encode_with_controls(whole.strip_prefix(&prompt).expect(name)).unwrap();
             tokens.truncate(tokens.iter().position(|token| tokenizer.end_tokens().contains(token)).expect(name));
+            if !thinking.is_empty() {
+                let mut gated = reader.clone().for_grammar(&tokenizer).unwrap();
+                let mut events = tokens.iter().flat_map(|&token| gated.push(&tokenizer, token));
+                assert!(matches!(events.next(), Some(Event::Thinking(text)) if text.starts_with('I')), "{name}");
+            }
             assert_eq!(read(reader.clone(), &tokenizer, &tokens), (thinking.into(), text.into(), calls), "{name}");
         }
         let mut talking = calling;
