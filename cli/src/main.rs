@@ -5,6 +5,7 @@ mod bench;
 mod chat;
 mod check;
 mod generation;
+mod help;
 mod inspect;
 mod loading;
 mod machine;
@@ -24,48 +25,43 @@ use clap_complete::Shell;
 
 type Result<T = ()> = std::result::Result<T, Box<dyn std::error::Error>>;
 
-const EXAMPLES: &str = "\
-Examples:
-  castiron chat HuggingFaceTB/SmolLM2-360M-Instruct
-  castiron run model.gguf \"Why season a skillet?\"
-  castiron inspect model.gguf -c 32768
-  castiron bench model.gguf --prompt 512,4096 --generate 128
-  castiron perplexity model.gguf wiki.test.raw --chunks 16";
-
-const COMPLETIONS: &str = "\
-Examples:
-  castiron completions bash > ~/.local/share/bash-completion/completions/castiron
-  castiron completions fish > ~/.config/fish/completions/castiron.fish
-  source <(castiron completions zsh)";
-
 /// Fast inference for quantized language models.
 #[derive(Parser)]
-#[command(name = "castiron", version, after_help = EXAMPLES)]
+#[command(name = "castiron", version, after_help = help::ALL)]
 enum Command {
     /// Generate text from a prompt
+    #[command(after_help = help::RUN)]
     Run(Box<run::Args>),
     /// Talk with a model
+    #[command(after_help = format!("{}\n\nIn the chat:\n{}", help::CHAT, chat::HELP))]
     Chat(Box<chat::Args>),
     /// Print the token ids of a text or a conversation
+    #[command(after_help = help::TOKENIZE)]
     Tokenize(tokenize::Args),
     /// Show a model's architecture, its types and the memory that it needs, without loading it
+    #[command(after_help = help::INSPECT)]
     Inspect(inspect::Args),
     /// Write a model as a quantized GGUF file
+    #[command(after_help = help::QUANTIZE)]
     Quantize(quantize::Args),
     /// Time a model, or one op alone
+    #[command(after_help = help::BENCH)]
     Bench(Box<bench::Args>),
     /// Measure a model's perplexity on a text, by llama.cpp's method
+    #[command(after_help = help::PERPLEXITY)]
     Perplexity(perplexity::Args),
     /// List this machine's devices
     Devices,
     /// Check a device's results against exact arithmetic
+    #[command(after_help = help::CHECK)]
     Check(check::Args),
     /// Compile GPU kernels ahead of time, with no GPU present
+    #[command(after_help = help::COMPILE)]
     Compile(machine::CompileArgs),
     /// Install NVIDIA's kernel compiler, if there is a driver that lacks one
     Setup(machine::SetupArgs),
     /// Print a script that lets a shell complete these commands
-    #[command(after_help = COMPLETIONS)]
+    #[command(after_help = help::COMPLETIONS)]
     Completions {
         #[arg(ignore_case = true)]
         shell: Shell,

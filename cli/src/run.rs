@@ -21,16 +21,7 @@ use crate::{
 const NO_PROMPT: &str =
     "there is no prompt; give it after the model, with --prompt-file or --messages, or on standard input";
 
-const EXAMPLES: &str = "\
-Examples:
-  castiron run model.gguf \"Why season a skillet?\" --temp 0 -n 200
-  castiron run model.gguf --raw --stop . < story.txt
-  castiron run model.gguf \"Does tin rust?\" --regex 'Yes|No'
-  castiron run model.gguf \"Describe bronze in JSON.\" --json-schema alloy.json
-  castiron run model.gguf --batch questions.jsonl -n 200 > answers.jsonl";
-
 #[derive(clap::Args)]
-#[command(after_help = EXAMPLES)]
 pub struct Args {
     #[arg(help = MODEL_HELP)]
     model: PathBuf,

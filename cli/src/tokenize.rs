@@ -13,13 +13,7 @@ use crate::{
 
 const NO_TEXT: &str = "there is no text; give it after the model, with --file or --messages, or on standard input";
 
-const EXAMPLES: &str = "\
-Examples:
-  castiron tokenize model.gguf \"Why season a skillet?\"
-  castiron tokenize model.gguf --messages chat.json --text";
-
 #[derive(clap::Args)]
-#[command(after_help = EXAMPLES)]
 pub struct Args {
     #[arg(help = MODEL_HELP)]
     model: PathBuf,

@@ -116,7 +116,8 @@ impl ModelFile {
     /// `progress` is told the bytes written and their total. The file appears whole or not at all, and replaces none.
     pub fn write_gguf(&self, path: impl AsRef<Path>, name: &str, mix: WeightType, progress: Progress) -> Result<u64> {
         let recipe = Recipe::new(Some(mix), &self.config)?;
-        let QuantizedFile { metadata, tensors } = QuantizedFile::new(self.source.path(), self.whole_export(name)?, recipe)?;
+        let QuantizedFile { metadata, tensors } =
+            QuantizedFile::new(self.source.path(), self.whole_export(name)?, recipe)?;
         gguf::write(path.as_ref(), &metadata, &tensors, progress)
     }
 

@@ -16,7 +16,7 @@ use crate::{
     terminal,
 };
 
-const HELP: &str = "\
+pub const HELP: &str = "\
 /retry       Answer the last message again
 /undo        Forget the last message and its answer
 /clear       Start over
@@ -26,14 +26,7 @@ const HELP: &str = "\
 Alt-Enter, Ctrl-O or a backslash at the end starts a new line, and pasted text keeps its lines.
 Ctrl-C stops a reply. Up and Ctrl-R bring back what you typed.";
 
-const EXAMPLES: &str = "\
-Examples:
-  castiron chat HuggingFaceTB/SmolLM2-360M-Instruct
-  castiron chat model.gguf --system \"Answer in French.\" --thinking off
-  castiron chat model.gguf --messages saved.json --history ~/.castiron_history";
-
 #[derive(clap::Args)]
-#[command(after_help = format!("{EXAMPLES}\n\nIn the chat:\n{HELP}"))]
 pub struct Args {
     #[arg(help = MODEL_HELP)]
     model: PathBuf,

@@ -140,3 +140,32 @@ fn one_line(error: impl ToString) -> String {
     let reason = message.lines().skip(1).find_map(|line| line.strip_prefix("error:")).unwrap_or_default();
     first.chars().take(MAX_MESSAGE).chain(reason.chars()).collect()
 }
+
+#[cfg(test)]
+mod tests {
+    use std::{env, path::PathBuf, sync::Arc};
+
+    use super::*;
+    use crate::Tokenizer;
+
+    #[test]
+    #[ignore = "needs llama.cpp's source folder in CASTIRON_LLAMA_CPP"]
+    fn real_vocabularies_may_write_json_in_their_own_tokens() {
+        let folder = PathBuf::from(env::var_os("CASTIRON_LLAMA_CPP").unwrap());
+        let schema = json!({"type": "object", "properties": {"melting_point": {"type": "string"}}, "required": ["melting_point"]});
+        for name in ["gemma-4", "llama-bpe", "qwen35"] {
+            let tokenizer = Arc::new(Tokenizer::open(folder.join(format!("models/ggml-vocab-{name}.gguf"))).unwrap());
+            let compiler = Compiler::new(&tokenizer, 1 << 18).unwrap();
+            let mut constraint =
+                Grammar::JsonSchema(schema.clone()).compile(&compiler, ReplyReader::default()).unwrap();
+            let (end, mut last) = (tokenizer.end_tokens()[0], None);
+            for token in tokenizer.encode("{\n  \"melting_point\": \"232 °C 🔥\"\n}").unwrap().into_iter().chain([end])
+            {
+                let mut mask = vec![0; 1 << 13];
+                constraint.allow(last.replace(token), &mut mask).unwrap();
+                let allows = |token: u32| mask[token as usize / 32] >> (token % 32) & 1 == 1;
+                assert!(allows(token) && allows(end) == (token == end), "{name}: {token}");
+            }
+        }
+    }
+}

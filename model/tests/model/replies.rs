@@ -281,9 +281,10 @@ fn turns_that_real_templates_write_are_read_back() {
     let models = folder("CASTIRON_LLAMA_CPP").join("models");
     for (name, vocabulary, thinks) in [
         ("Qwen-Qwen2.5-7B-Instruct", "qwen2", false),
-        ("Qwen-Qwen3-0.6B", "qwen35", true),
+        // llama.cpp has no vocabulary with `<think>`.
+        ("Qwen-Qwen3-0.6B", "", true),
         ("Qwen3-Coder", "qwen35", false),
-        ("Qwen3.5-4B", "qwen35", true),
+        ("Qwen3.5-4B", "", true),
         ("NousResearch-Hermes-3-Llama-3.1-8B-tool_use", "qwen2", false),
         ("meta-llama-Llama-3.1-8B-Instruct", "llama-bpe", false),
         ("meta-llama-Llama-3.2-3B-Instruct", "llama-bpe", false),
