@@ -70,10 +70,7 @@ impl Builder<'_> {
     /// The named norm, and a gated feed-forward network.
     pub(super) fn feed_forward(&mut self, x: Value, norm: &str) -> Result<Value> {
         let (normed, width) = (self.norm(x, norm)?, self.config.layers[self.layer()].feed_forward_width);
-        let (gate, up) = (self.linear(normed, "ffn_gate", width)?, self.linear(normed, "ffn_up", width)?);
-        let gate = self.graph.activate(gate, self.architecture.activation)?;
-        let hidden = self.graph.mul(gate, up)?;
-        self.linear(hidden, "ffn_down", self.config.width)
+        self.gated(normed, width)
     }
 
     /// `x` plus what the layer's experts make of it, or else its feed-forward network.

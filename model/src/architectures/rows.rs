@@ -81,11 +81,15 @@ fn gather(source: Bytes, run: usize, period: usize, picks: Vec<usize>) -> Bytes 
     Bytes::deferred(source.len() / period * picks.len(), run, vec![source.clone()], move |first, out| {
         let picked =
             (first..first + out.len() / run).map(|index| index / picks.len() * period + picks[index % picks.len()]);
-        // One read for all, since a source that is deferred too works best on many rows.
         let (Some(lowest), Some(highest)) = (picked.clone().min(), picked.clone().max()) else { return Ok(()) };
-        let runs = source.read(lowest * run..(highest + 1) * run)?;
+        // A source that is deferred too works best on many rows, so they are read at once unless they lie far apart.
+        let near = highest - lowest < 4 * picked.len();
+        let all = near.then(|| source.read(lowest * run..(highest + 1) * run)).transpose()?;
         for (out, index) in out.chunks_exact_mut(run).zip(picked) {
-            out.copy_from_slice(&runs[(index - lowest) * run..][..run]);
+            match &all {
+                Some(all) => out.copy_from_slice(&all[(index - lowest) * run..][..run]),
+                None => out.copy_from_slice(&source.read(index * run..(index + 1) * run)?),
+            }
         }
         Ok(())
     })
