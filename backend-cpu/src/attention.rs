@@ -31,6 +31,8 @@ use crate::{
 
 /// With fewer groups of queries for each thread, their stretches are shared out.
 const GROUPS_PER_THREAD: usize = 4;
+/// Unless the results that wait to be merged would be more floats than this.
+const MOST_PARTIAL_SUMS: usize = 1 << 22;
 
 /// The keys and values of one attention node.
 pub struct Cache {
@@ -153,7 +155,9 @@ impl<S: Simd> Pass<'_, S> {
         let (Cores { simd, team }, groups) = (self.cores, self.groups());
         let shared_out = team.members() > 1
             && groups.len() < GROUPS_PER_THREAD * team.members()
-            && groups.iter().any(|group| group.stretches.len() > 1);
+            && groups.iter().any(|group| group.stretches.len() > 1)
+            && groups.iter().map(|group| group.queries.len() * group.stretches.len() * self.width).sum::<usize>()
+                <= MOST_PARTIAL_SUMS;
         if !shared_out {
             return self.cores.run(
                 groups.len(),

@@ -159,7 +159,7 @@ impl Backend for CpuBackend {
         let rounds = |weight: &Arc<Weight>| !weight.weight_type().is_float();
         let tolerance = |op: &Op| match (op, cache_type) {
             (Op::Matmul(_, weight), _) if rounds(weight) => 2e-2,
-            (Op::Experts(_, experts), _) if experts.all().flat_map(|expert| &expert.matrices).any(rounds) => 3e-2,
+            (Op::Experts(_, experts), _) if experts.all().flat_map(|expert| &expert.matrices).any(rounds) => 2e-2,
             (Op::DeltaNet { .. }, _) => 1e-4,
             (Op::Attention { .. }, CacheType::Q8_0) => 2e-2,
             (Op::Attention { .. }, CacheType::Bf16) => 1e-2,

@@ -87,7 +87,7 @@ impl<S: Simd> Product<S> {
 
     /// The forms of activations that it reads.
     pub fn forms(&self) -> Forms {
-        self.matrices().map(|matrix| Forms { floats: !matrix.rounds, rounded: matrix.rounds }).sum()
+        self.matrices().map(Matrix::forms).sum()
     }
 }
 

@@ -46,6 +46,14 @@ fn outliers_do_not_round_their_neighbours_away() {
 }
 
 #[test]
+fn checkpoints_for_16_bit_activations_get_two_runs_of_int8() {
+    let graph = matmul_graph(&random_weight(WeightType::U4_G128, 200, 1024, 0).unwrap()).unwrap();
+    let steps = [Step::from_rows(random_rows(70, 1024, 1), 1024)];
+    let error = row_error(&run(&backend(2), &graph, &steps), &run(&Reference, &graph, &steps));
+    assert!(error < 1e-4, "{error}");
+}
+
+#[test]
 fn heads_of_any_even_size_work() {
     for cache_type in CacheType::ALL {
         let graph = attention_graph(attention_shape(4, 2, 42), Some(Pairing::Halves)).unwrap();

@@ -24,13 +24,19 @@ pub struct Forms {
     pub floats: bool,
     /// Int8, or for a tile unit bf16.
     pub rounded: bool,
+    /// Whether every run of int8 is refined, and not only those with outliers.
+    pub fine: bool,
 }
 
 impl Add for Forms {
     type Output = Self;
 
     fn add(self, other: Self) -> Self {
-        Self { floats: self.floats || other.floats, rounded: self.rounded || other.rounded }
+        Self {
+            floats: self.floats || other.floats,
+            rounded: self.rounded || other.rounded,
+            fine: self.fine || other.fine,
+        }
     }
 }
 
@@ -98,6 +104,7 @@ pub struct Activations {
 struct Measures {
     /// The inverse of its root mean square.
     factor: f32,
+    /// Runs with a larger scale are refined.
     outlier_scale: f32,
 }
 
@@ -131,6 +138,7 @@ impl Activations {
         forms: Forms,
     ) -> Vec<Band<'_>> {
         let has_runs = |source: &Source| forms.rounded && !source.tiled && source.rows[0].len().is_multiple_of(RUN);
+        let has_outliers = |source: &Source| has_runs(source) && !forms.fine;
         let sizes = |source: &Source| {
             let (rows, segments) = (source.rows.len(), source.rows[0].len().div_ceil(SEGMENT));
             let floats = if forms.floats { rows * SEGMENT } else { 0 };
@@ -138,9 +146,9 @@ impl Activations {
             (segments, floats, squares)
         };
         let rows: Vec<_> =
-            sources.iter().flat_map(|source| source.rows.iter().map(|&row| (row, has_runs(source)))).collect();
+            sources.iter().flat_map(|source| source.rows.iter().map(|&row| (row, has_outliers(source)))).collect();
         let mut measures = vec![Measures::default(); rows.len()];
-        if norm.is_some() || sources.iter().any(has_runs) {
+        if norm.is_some() || sources.iter().any(has_outliers) {
             cores.each(
                 &mut measures,
                 rows[0].0.len(),
@@ -189,9 +197,9 @@ fn take<'a, T>(rest: &mut &'a mut [T], count: usize) -> &'a mut [T] {
 }
 
 #[inline(always)]
-fn measure<S: Simd>(simd: S, row: &[f32], norm: Option<&Norm>, has_runs: bool) -> Measures {
+fn measure<S: Simd>(simd: S, row: &[f32], norm: Option<&Norm>, has_outliers: bool) -> Measures {
     let factor = if let Some(norm) = norm { math::inverse_rms(simd, row, norm.epsilon) } else { 1.0 };
-    let outlier_scale = match has_runs {
+    let outlier_scale = match has_outliers {
         true => outlier_scale(
             simd,
             row.len() / RUN,

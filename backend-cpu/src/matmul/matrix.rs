@@ -12,7 +12,12 @@ use std::{
 
 use castiron_graph::{Bytes, Progress, Result, Weight, WeightType};
 
-use super::{STRIP, Sums, activations::Band, formats, tiled::Decoder};
+use super::{
+    STRIP, Sums,
+    activations::{Band, Forms},
+    formats,
+    tiled::Decoder,
+};
 use crate::{
     buffer::{Buffer, size},
     cores::{Cores, Disjoint},
@@ -56,8 +61,6 @@ pub struct Matrix<S: Simd> {
     pub inputs: usize,
     /// The factor on every product.
     pub scale: f32,
-    /// Whether the kernels read rounded activations.
-    pub rounds: bool,
     pub(super) layout: Layout<S>,
     weight_type: WeightType,
     row_bytes: usize,
@@ -129,7 +132,6 @@ impl Matrices {
             outputs: weight.outputs(),
             inputs: weight.inputs(),
             scale: weight.scale() * layout.unit,
-            rounds: !weight_type.is_float(),
             layout,
             weight_type,
             row_bytes: row_bytes(weight_type, weight.inputs()),
@@ -140,6 +142,14 @@ impl Matrices {
 }
 
 impl<S: Simd> Matrix<S> {
+    pub(super) fn forms(&self) -> Forms {
+        use WeightType::{U4_G32, U4_G128, U8_G32, U8_G128};
+        // These hold W4A16 and W8A16 checkpoints, which are made and measured for 16-bit activations.
+        let (floats, fine) =
+            (self.weight_type.is_float(), matches!(self.weight_type, U4_G32 | U4_G128 | U8_G32 | U8_G128));
+        Forms { floats, rounded: !floats, fine }
+    }
+
     pub(super) fn strip(&self, strip: usize) -> &[u8] {
         &self.buffer[self.start + strip * STRIP * self.row_bytes..][..STRIP * self.row_bytes]
     }
