@@ -18,6 +18,8 @@ const F16_LEAST: f32 = 1.0 / (1 << 24) as f32;
 /// Sixteen groups of `LEN` weights, transposed.
 pub struct Batch<T, const LEN: usize> {
     weights: [Lanes; LEN],
+    /// The factor on each weight's squared error.
+    importance: [Lanes; LEN],
     encoding: PhantomData<T>,
 }
 
@@ -50,7 +52,19 @@ impl<T: Encoding, const LEN: usize> Batch<T, LEN> {
             }
             transpose(weights);
         }
-        Self { weights, encoding: PhantomData }
+        let mut importance = [Lanes::from(1.0); LEN];
+        if Self::SHARERS > 1 {
+            // Large weights count for more, which raises the plain error a little and lowers perplexity.
+            let mut squares = Lanes::ZERO;
+            for &weight in &weights {
+                squares = squares + weight * weight;
+            }
+            let inverse_rms = Lanes((Lanes::from(LEN as f32) / squares.max(1e-30)).0.map(f32::sqrt));
+            for (importance, &weight) in importance.iter_mut().zip(&weights) {
+                *importance = black_box(weight.abs() * inverse_rms + 1.0);
+            }
+        }
+        Self { weights, importance, encoding: PhantomData }
     }
 
     /// `None` if a weight is not finite, or is too large for an f16 factor.
@@ -105,18 +119,19 @@ impl<T: Encoding, const LEN: usize> Batch<T, LEN> {
     #[inline(always)]
     fn refined(&self, fit: Fit) -> Fit {
         let (inverse, offset) = (fit.inverse(), fit.offset.value());
-        let [mut levels, mut squares, mut weights, mut products] = [Lanes::ZERO; 4];
-        for &weight in &self.weights {
+        let [mut ones, mut levels, mut squares, mut weights, mut products] = [Lanes::ZERO; 5];
+        for (&weight, &importance) in self.weights.iter().zip(&self.importance) {
             let level = T::LEVELS.nearest((weight - offset) * inverse);
-            (levels, squares) = (levels + level, squares + level * level);
-            (weights, products) = (weights + weight, products + level * weight);
+            let counted = importance * level;
+            (ones, levels, squares) = (ones + importance, levels + counted, squares + counted * level);
+            (weights, products) = (weights + importance * weight, products + counted * weight);
         }
         let (a, b, run) = (fit.scale.multiple, fit.offset.multiple, Self::SHARERS);
         let (aa, ax) = ((a * a * squares).sum_within(run), (a * products).sum_within(run));
         if let Search::Scales { .. } = T::SEARCH {
             return Fit { scale: fit.scale.with_factor(ax.over(aa, fit.scale.factor)), ..fit };
         }
-        let (ab, bb) = ((a * b * levels).sum_within(run), (b * b * LEN as f32).sum_within(run));
+        let (ab, bb) = ((a * b * levels).sum_within(run), (b * b * ones).sum_within(run));
         let (bx, determinant) = ((b * weights).sum_within(run), aa * bb - ab * ab);
         let scale = fit.scale.with_factor((ax * bb - bx * ab).over(determinant, fit.scale.factor));
         let offset = fit.offset.with_factor((bx * aa - ax * ab).over(determinant, fit.offset.factor));
@@ -129,10 +144,10 @@ impl<T: Encoding, const LEN: usize> Batch<T, LEN> {
     fn measured(&self, scale: Product, offset: Product) -> Fit {
         let mut fit = Fit { scale, offset, error: Lanes::ZERO };
         let (scale, inverse, offset) = (scale.value(), fit.inverse(), offset.value());
-        for &weight in &self.weights {
+        for (&weight, &importance) in self.weights.iter().zip(&self.importance) {
             let weight = if let Search::Lines { .. } = T::SEARCH { weight - offset } else { weight };
             let miss = weight - scale * T::LEVELS.nearest(weight * inverse);
-            fit.error = fit.error + miss * miss;
+            fit.error = fit.error + if Self::SHARERS > 1 { importance * miss } else { miss } * miss;
         }
         fit
     }
