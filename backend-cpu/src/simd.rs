@@ -137,12 +137,6 @@ pub trait Simd: Copy + Send + Sync + 'static {
         for line in 0..bytes.div_ceil(64) {
             self.prefetch_near(start.wrapping_add(READ_AHEAD + 64 * line));
         }
-        // The Xeons that have tiles are far from their memory, and only their second level can wait for enough lines.
-        if self.tiles().is_some() {
-            for line in 0..bytes.div_ceil(64) {
-                self.prefetch(start.wrapping_add(2 * READ_AHEAD + 64 * line));
-            }
-        }
     }
 
     #[inline(always)]
