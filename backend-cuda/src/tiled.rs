@@ -197,7 +197,8 @@ impl TiledMatmul {
 
     pub(crate) fn group_clocks(&self, rows: usize) -> Option<usize> {
         // Each group brings weights that are in no cache.
-        self.for_group(rows).map(|(_, clocks)| clocks + clocks / 6)
+        self.for_group(rows)
+            .map(|(_, clocks)| clocks + self.shape.parts[0].strips * self.shape.parts[0].strip_bytes() / 48)
     }
 
     fn launch_groups(&self, matmul: MatmulArgs, context: &Context) -> Launch {
