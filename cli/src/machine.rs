@@ -69,7 +69,9 @@ pub fn compile(args: CompileArgs) -> Result {
     };
     for target in args.target {
         let compile = if target.starts_with("gfx") { hip::compile } else { cuda::compile };
+        let busy = terminal::spinner(format!("compiling for {target}"));
         let count = compile(&target, &graphs, &options)?;
+        drop(busy);
         let folder = options.kernel_cache.clone().unwrap_or_default();
         terminal::line(format_args!("{count} kernels for {target} are in {}", folder.display()));
     }
