@@ -61,7 +61,7 @@ fn a_prompt_longer_than_the_context() {
 
 #[test]
 fn an_absent_device() {
-    for device in ["cuda:99", "hip:0", "abacus"] {
+    for device in ["cuda:99", "hip:99", "abacus"] {
         refuse(&mut castiron(&format!("run {MODEL} the --device {device}")), &[device]);
         refuse(&mut castiron(&format!("check --device {device}")), &[device]);
     }
