@@ -13,9 +13,9 @@ const F16_MAX: f32 = f16::MAX.to_f32_const();
 pub enum Scaling {
     /// `scale * (code - zero)` for integer codes, and `scale * code` for E4M3 codes, whose zero is 0.
     Linear {
-        /// Q4_0 and Q8_0 round it to an f16.
+        /// Q4_0 rounds it to an f16.
         scale: f32,
-        /// In Q4_0 it is 8, and in Q8_0 128.
+        /// In Q4_0 it is 8.
         zero: u8,
     },
     /// The bits of an 8-bit scale on E2M1 codes: an exponent for 32 in MXFP4, or an E4M3 float for 16 in NVFP4.
@@ -39,7 +39,7 @@ impl WeightType {
 
     /// Lays out unsigned codes, each in a byte of its own, as whole blocks in `out`.
     ///
-    /// The type is Q4_0, Q8_0, MXFP4, NVFP4 or one that GGUF lacks. A scaling that it cannot hold is an error.
+    /// The type is Q4_0, MXFP4, NVFP4 or one that GGUF lacks. A scaling that it cannot hold is an error.
     pub fn assemble(self, codes: &[u8], scalings: &[Scaling], out: &mut [u8]) -> Result<()> {
         use WeightType::*;
         if self.row_bytes(codes.len()) != Some(out.len()) || scalings.len() * self.scaling_len() != codes.len() {
@@ -52,10 +52,6 @@ impl WeightType {
             match (self, scaling) {
                 (Q4_0, Scaling::Linear { scale, zero: 8 }) if scale.abs() <= F16_MAX => {
                     write_fields::<4, 16>(codes, after(block, f16::from_f32(scale).to_le_bytes()));
-                }
-                (Q8_0, Scaling::Linear { scale, zero: 128 }) if scale.abs() <= F16_MAX => {
-                    let signed = after(block, f16::from_f32(scale).to_le_bytes());
-                    signed.iter_mut().zip(codes).for_each(|(signed, code)| *signed = code ^ 0x80);
                 }
                 (U4_G32 | U4_G128, Scaling::Linear { scale, zero }) => {
                     write_fields::<4, 16>(codes, after(after(block, scale.to_le_bytes()), [zero]));

@@ -23,7 +23,7 @@ impl Matrix {
             let scale = self.factor * scale_at(&self.scales, 0);
             return Ok(Tensor { weight_type, shape, bytes: self.codes, scale, columns });
         }
-        let narrows = matches!(weight_type, WeightType::Q4_0 | WeightType::Q8_0) && self.scales.dtype == Dtype::BF16;
+        let narrows = weight_type == WeightType::Q4_0 && self.scales.dtype == Dtype::BF16;
         let gain = if narrows { BF16_GAIN } else { 1.0 };
         let (scale, order) = (self.factor / gain, columns.clone());
         let (size, row_bytes) = (self.sizes.matrices() * self.sizes.outputs * self.row_bytes(), self.row_bytes());

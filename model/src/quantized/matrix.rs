@@ -93,7 +93,7 @@ impl Matrix {
         let candidates: &[WeightType] = match (self.code, self.scales.dtype) {
             (Code::Integer(4), _) if centred => &[U4_G128, Q4_0],
             (Code::Integer(4), _) => &[U4_G128, U4_G32],
-            (Code::Integer(_), _) if centred => &[U8_G128, Q8_0],
+            // Not Q8_0, whose activations the CPU rounds about as coarsely as these weights.
             (Code::Integer(_), _) => &[U8_G128, U8_G32],
             (Code::E4M3, _) if self.scales.len() == 1 => &[F8_E4M3],
             (Code::E4M3, _) => &[F8_G128, F8_G32],
