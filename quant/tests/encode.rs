@@ -4,10 +4,10 @@ use castiron_quant::WeightType::{self, *};
 
 /// Each type's relative rms error on `bell`, a little above what it is, and below that of ggml's encoder.
 const ERRORS: [(WeightType, f32); 9] = [
-    (Q4_0, 0.082),
+    (Q4_0, 0.087),
     (Q5_0, 0.0405),
     (Q5_1, 0.035),
-    (Q8_0, 0.005),
+    (Q8_0, 0.0055),
     (Q4_K, 0.07),
     (Q5_K, 0.035),
     (Q6_K, 0.017),

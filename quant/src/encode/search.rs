@@ -74,13 +74,19 @@ impl<T: Encoding, const LEN: usize> Batch<T, LEN> {
         for &weight in &self.weights {
             (low, high, nan) = (low.min(weight), high.max(weight), nan + weight * 0.0);
         }
+        let peak = high.if_below(low * -1.0, low, high);
         let (first, best) = match T::SEARCH {
-            Search::Scales { peak_levels } => self.search_scales(high.if_below(low * -1.0, low, high), peak_levels),
+            Search::Plain { peak_level } => self.search_scales(peak, &[peak_level]),
+            Search::Scales { peak_levels } => self.search_scales(peak, peak_levels),
             Search::Lines { stretches, shifts } => self.search_lines(low, high, stretches, shifts),
         };
         let factors = [first.scale.factor + nan, first.offset.factor];
         let fits = factors.iter().flat_map(|lanes| lanes.0).fold(true, |fits, factor| fits & (factor.abs() <= F16_MAX));
-        if fits { Some(self.refined(best)) } else { None }
+        match T::SEARCH {
+            _ if !fits => None,
+            Search::Plain { .. } => Some(first),
+            _ => Some(self.refined(best)),
+        }
     }
 
     /// Tries the scales that take each group's peak to these levels. Gives the first fit, and the best.
