@@ -2,7 +2,7 @@
 
 use castiron_quant::WeightType::{self, *};
 
-/// Each type's relative rms error on `bell`, a little above what it is, and below that of ggml's encoder.
+/// Each type's relative rms error on `bell`, a little above what it is.
 const ERRORS: [(WeightType, f32); 9] = [
     (Q4_0, 0.087),
     (Q5_0, 0.0405),
