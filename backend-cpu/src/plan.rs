@@ -3,8 +3,8 @@
 use std::{collections::HashMap, ops::Range, sync::Arc};
 
 use castiron_graph::{
-    Choice, Graph, Limits, Node, Op, Progress, Readback, Result, Row, Rows, Signature, Step, StepOutput, StepSize,
-    Value,
+    Choice, Collective, Graph, Interleaved, Limits, Node, Op, Progress, Readback, Result, Row, Rows, Signature, Step,
+    StepOutput, StepSize, Value, Weight,
     fusion::{self, Accepts, AttentionStage, Keys, Stage},
     host::Evaluate,
 };
@@ -42,6 +42,7 @@ enum Work<S: Simd> {
     Experts(Rows, Value, Mixture<S>),
     /// An embedding that is also multiplied, and so is read from its repacked copy.
     TiedEmbed(Matrix<S>),
+    AllReduce(Value, Arc<dyn Collective>),
     Single(Node),
 }
 
@@ -63,6 +64,7 @@ pub struct Program<S: Simd> {
     /// Each with its outputs.
     stages: Vec<(Work<S>, Vec<Value>)>,
     result: Value,
+    matrices: Matrices,
     workspace: Workspace,
     activations: Activations,
     scratch: Scratch,
@@ -119,6 +121,7 @@ impl<S: Simd> Program<S> {
                 (_, Op::Embed(table)) => {
                     matrices.find(table, Use::Plain).map_or(Work::Single(node.clone()), Work::TiedEmbed)
                 }
+                (_, Op::AllReduce(x, ranks)) => Work::AllReduce(*x, ranks.clone()),
                 _ => Work::Single(node.clone()),
             };
             Ok((work, outputs))
@@ -132,6 +135,7 @@ impl<S: Simd> Program<S> {
             guarded,
             stages,
             result,
+            matrices,
             workspace,
             activations,
             scratch,
@@ -171,10 +175,18 @@ impl<S: Simd> Evaluate for Program<S> {
                 Work::TiedEmbed(table) => {
                     single::embed(cores, &batch, results[0], |token, row| table.decode_row(token, row))
                 }
+                Work::AllReduce(x, ranks) => {
+                    results[0].copy_from_slice(inputs.get(*x));
+                    ranks.sum_on_host(results[0])?
+                }
                 Work::Single(node) => single::run(cores, node, &batch, &inputs, results[0], &mut self.angles),
             }
         }
         Ok(batch.read_back(cores, self.workspace.get(self.result, size)))
+    }
+
+    fn stored(&self, weight: &Arc<Weight>) -> Option<Interleaved> {
+        Some(self.matrices.find::<S>(weight, Use::Plain)?.interleaved())
     }
 }
 

@@ -1,17 +1,22 @@
-//! Gives a program's tasks their addresses and their number of rows.
+//! Gives a program's tasks their addresses and their number of rows, and queues them.
 
 use castiron_graph::{Footprint, Limits, Result, Rows, StepSize};
 
 use crate::{
-    AttentionWork, Context, Launch, Program, SpanInfo,
-    args::{Activations, Address, Matrix, StepInfo},
+    AttentionWork, Context, Driver, Handle, Launch, Program, SpanInfo, Stream,
+    args::{Activations, Address, CopyArgs, Matrix, StepInfo},
+    compile::Loaded,
     program::{BufferId, Placed},
+    step_info::CHUNK_BYTES,
     tasks::Task,
     workspace::Workspace,
 };
 
 /// The launches of one size of step.
 pub(crate) struct Launches<'a> {
+    pub(crate) driver: &'a (dyn Driver + 'static),
+    pub(crate) stream: &'a Handle<Stream>,
+    pub(crate) functions: &'a [Loaded],
     pub(crate) program: &'a Program,
     pub(crate) workspace: &'a Workspace,
     pub(crate) limits: &'a Limits,
@@ -30,37 +35,58 @@ pub(crate) enum Ending {
     ShapedChoices,
 }
 
-/// Takes each launch, with its index in the step.
-pub(crate) type Sink<'a> = &'a mut dyn FnMut(usize, Launch) -> Result<()>;
-
 impl Launches<'_> {
-    /// Those of a whole step.
-    pub(crate) fn of_step(&self, ending: Ending, sink: Sink) -> Result<()> {
-        let count = self.of_tasks(self.program.tasks.iter(), sink)?;
+    /// Queues a whole step.
+    pub(crate) fn queue_step(&self, ending: Ending) -> Result<()> {
+        let (count, may_overlap) = self.queue_tasks(self.program.tasks.iter())?;
         if ending == Ending::Values || self.size.outputs == 0 {
             return Ok(());
         }
         let launches = self.program.choose.launches(self, count, ending == Ending::ShapedChoices);
-        (count..).zip(launches).try_for_each(|(index, launch)| sink(index, launch))
+        launches.into_iter().enumerate().try_for_each(|(index, launch)| self.queue(&launch, may_overlap || index > 0))
     }
 
-    /// Those of the graph's own ops, `repeats` times over.
-    pub(crate) fn of_ops(&self, repeats: usize, sink: Sink) -> Result<()> {
+    /// Queues the graph's own ops, `repeats` times over.
+    pub(crate) fn queue_ops(&self, repeats: usize) -> Result<()> {
         let appended_selection = usize::from(self.program.signature.result_rows == Rows::All);
         let tasks = &self.program.tasks[..self.program.tasks.len() - appended_selection];
         let ops = tasks.iter().filter(|(_, task)| task.is_timed());
-        self.of_tasks(std::iter::repeat_n(ops, repeats).flatten(), sink).map(drop)
+        self.queue_tasks(std::iter::repeat_n(ops, repeats).flatten()).map(drop)
     }
 
-    fn of_tasks<'t>(&self, tasks: impl Iterator<Item = &'t (Rows, Box<dyn Task>)>, sink: Sink) -> Result<usize> {
-        let mut count = 0;
+    /// Queues a copy of whole chunks to or from pinned memory, by a kernel, which starts sooner than a transfer.
+    pub(crate) fn queue_copy(&self, to: Address<u8>, from: Address<u8>, bytes: usize) -> Result<()> {
+        let (kernel, chunks) = (self.program.copy, bytes / CHUNK_BYTES);
+        let args = CopyArgs { to, from, chunks: chunks as u64, only_read: 0 };
+        self.queue(&kernel.launch([chunks.div_ceil(kernel.threads()), 1], args), false)
+    }
+
+    /// Gives the number of launches, and whether the next may start early. The first waits for the whole of the step's
+    /// description, so that later ones may read that early.
+    fn queue_tasks<'t>(&self, tasks: impl Iterator<Item = &'t (Rows, Box<dyn Task>)>) -> Result<(usize, bool)> {
+        let (mut count, mut may_overlap) = (0, false);
         for (_, task) in tasks.filter(|(rows, _)| self.size.of(*rows) > 0) {
             for launch in task.launches(self, count) {
-                sink(count, launch)?;
-                count += 1;
+                self.queue(&launch, may_overlap)?;
+                (count, may_overlap) = (count + 1, true);
+            }
+            if let Some(work) = task.host_work() {
+                work.run(self)?;
+                may_overlap = false;
             }
         }
-        Ok(count)
+        Ok((count, may_overlap))
+    }
+
+    fn queue(&self, launch: &Launch, may_overlap: bool) -> Result<()> {
+        let is_early = may_overlap && launch.may_overlap;
+        // SAFETY: launches come from this plan's program and workspace, for a step that was checked against its limits.
+        unsafe { self.driver.launch(self.stream, &self.functions[launch.kernel.0], launch, is_early) }
+    }
+
+    /// The number of elements in a buffer's rows, with their padding.
+    pub(crate) fn padded_len(&self, buffer: BufferId) -> usize {
+        self.rows(buffer) * self.program.buffers[buffer].stride()
     }
 
     fn rows(&self, buffer: BufferId) -> usize {

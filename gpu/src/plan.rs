@@ -5,8 +5,8 @@ use std::{collections::VecDeque, sync::Arc, time::Duration};
 use castiron_graph::{Choice, Error, Limits, MOST_LIKELIEST, Plan, Readback, Result, Step, StepOutput, StepSize};
 
 use crate::{
-    AttentionWork, Driver, Event, Handle, HostMemory, Launch, Program, Recording, Stream,
-    args::{self, Address, CopyArgs},
+    AttentionWork, Driver, Event, Handle, HostMemory, Program, Recording, Stream,
+    args::{self, Address},
     choice::rules,
     compile::Loaded,
     launches::{Ending, Launches},
@@ -92,7 +92,7 @@ impl GpuPlan {
             for rows in buckets(limits.sequences.min(limits.rows).min(limits.outputs)) {
                 for ending in [Ending::Choices, Ending::ShapedChoices] {
                     let launches = Launches { work: &work, ..plan.launches(StepSize { rows, outputs: rows }) };
-                    let mut queue = || launches.of_step(ending, &mut |index, launch| plan.launch(index, &launch));
+                    let mut queue = || launches.queue_step(ending);
                     let recording = plan.driver.record(&plan.stream, &mut queue)?;
                     plan.recordings.push((rows, ending, recording));
                 }
@@ -104,6 +104,9 @@ impl GpuPlan {
     fn launches(&self, size: StepSize) -> Launches<'_> {
         let (program, workspace) = (&self.program, &self.workspace);
         Launches {
+            driver: &*self.driver,
+            stream: &self.stream,
+            functions: &self.functions,
             program,
             workspace,
             limits: &self.limits,
@@ -111,13 +114,6 @@ impl GpuPlan {
             long_spans: &self.description.long_spans,
             work: &self.description.work,
         }
-    }
-
-    /// The first launch of a step waits for the whole of its description, so that later ones may read it early.
-    fn launch(&self, index: usize, launch: &Launch) -> Result<()> {
-        let is_early = index > 0 && launch.may_overlap;
-        // SAFETY: launches come from this plan's program and workspace, for a step that was checked against its limits.
-        unsafe { self.driver.launch(&self.stream, &self.functions[launch.kernel.0], launch, is_early) }
     }
 
     /// Where a step's choices and its `out_of_range` go.
@@ -149,9 +145,7 @@ impl GpuPlan {
     }
 
     fn send(&self, to: Address<u8>, memory: &Handle<HostMemory>, bytes: usize) -> Result<()> {
-        let (kernel, chunks) = (self.program.copy, bytes / CHUNK_BYTES);
-        let args = CopyArgs { to, from: memory.at(0), chunks: chunks as u64, only_read: 0 };
-        self.launch(0, &kernel.launch([chunks.div_ceil(kernel.threads()), 1], args))
+        self.launches(StepSize::default()).queue_copy(to, memory.at(0), bytes)
     }
 
     fn send_rows(&self, step: &Step) -> Result<()> {
@@ -207,7 +201,7 @@ impl GpuPlan {
         match recording {
             // SAFETY: it was recorded from this plan's launches, for a step of the size that was just described.
             Some((.., recording)) => unsafe { self.driver.replay(&self.stream, recording) }?,
-            None => self.launches(size).of_step(ending, &mut |index, launch| self.launch(index, &launch))?,
+            None => self.launches(size).queue_step(ending)?,
         }
         let (choices, values) = match step.readback {
             Readback::Choices => (size.outputs, Vec::new()),
@@ -262,7 +256,7 @@ impl Plan for GpuPlan {
         let (size, repeats) = (self.check(step, 0)?, repeats.max(1));
         self.queue(step, size, false)?;
         self.wait()?;
-        let mut queue = || self.launches(size).of_ops(repeats, &mut |index, launch| self.launch(index, &launch));
+        let mut queue = || self.launches(size).queue_ops(repeats);
         let recording = self.driver.record(&self.stream, &mut queue)?;
         // SAFETY: these are launches of the step that just ran, whose description is still on the device.
         let time = self.driver.time(&self.stream, || unsafe { self.driver.replay(&self.stream, &recording) })?;

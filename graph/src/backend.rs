@@ -1,8 +1,8 @@
 //! The contract between the engine and a device.
 
-use std::{fmt, str::FromStr, time::Duration};
+use std::{fmt, str::FromStr, sync::Arc, time::Duration};
 
-use crate::{Attention, Error, Graph, Result, Step, StepOutput};
+use crate::{Attention, Bytes, Error, Graph, Result, Step, StepOutput, Weight};
 
 /// Positions in one page of the attention cache.
 pub const PAGE_POSITIONS: usize = 64;
@@ -51,6 +51,24 @@ pub trait Plan: Send {
     /// Runs a step `repeats` times and gives the mean time of its ops, leaving out the transfer of its input and
     /// results, and the input's conversion to the backend's operand type.
     fn time(&mut self, step: &Step, repeats: usize) -> Result<Duration>;
+
+    /// Its copy of one of its graph's matrices, if that is in the host's memory.
+    fn stored(&self, _weight: &Arc<Weight>) -> Option<Interleaved> {
+        None
+    }
+}
+
+/// A matrix whose rows lie in sets. A set holds the first unit of each of its rows, then their second, and so on.
+#[derive(Clone, Debug)]
+pub struct Interleaved {
+    /// The whole allocation, which starts on a page and holds other matrices too.
+    pub memory: Bytes,
+    /// Where this one starts.
+    pub start: usize,
+    /// Rows in a set. The last set is padded.
+    pub lanes: usize,
+    /// The size of each of a row's units: 1, 2 or 4.
+    pub units: Vec<u8>,
 }
 
 /// The most that a plan's steps may ask for.

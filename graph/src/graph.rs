@@ -2,7 +2,9 @@
 
 use std::sync::Arc;
 
-use crate::{Activation, Attention, DeltaNet, DeltaShape, Error, Experts, Norm, Op, Result, Rope, Vector, Weight};
+use crate::{
+    Activation, Attention, Collective, DeltaNet, DeltaShape, Error, Experts, Norm, Op, Result, Rope, Vector, Weight,
+};
 
 /// The result of a node.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
@@ -276,6 +278,12 @@ impl Graph {
         Ok(self.push(Op::SelectOutputs(x), Rows::Outputs, width))
     }
 
+    /// Adds [`Op::AllReduce`].
+    pub fn all_reduce(&mut self, x: Value, ranks: &Arc<dyn Collective>) -> Result<Value> {
+        let (rows, width) = self.shape(x)?;
+        Ok(self.push(Op::AllReduce(x, ranks.clone()), rows, width))
+    }
+
     fn source(&mut self, op: Op, width: usize) -> Result<Value> {
         if !self.nodes.is_empty() || width == 0 {
             return Err(Error::Shape("a graph has one input or embedding, first and at least one column wide".into()));
@@ -310,7 +318,7 @@ impl Graph {
         }
     }
 
-    fn push(&mut self, op: Op, rows: Rows, width: usize) -> Value {
+    pub(crate) fn push(&mut self, op: Op, rows: Rows, width: usize) -> Value {
         self.nodes.push(Node { op, rows, width });
         Value(self.nodes.len() - 1)
     }

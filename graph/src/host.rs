@@ -9,13 +9,19 @@ use std::{
 use rayon::prelude::*;
 
 use crate::{
-    Choice, Error, Graph, Input, Limits, Plan, Readback, Result, Row, Rows, Signature, Step, StepOutput, StepSize,
+    Choice, Error, Graph, Input, Interleaved, Limits, Plan, Readback, Result, Row, Rows, Signature, Step, StepOutput,
+    StepSize, Weight,
 };
 
 /// Computes steps on the calling thread.
 pub trait Evaluate: Send {
     /// Runs a step that has been checked, and has no [`Input::Chosen`].
     fn evaluate(&mut self, step: &Step, size: StepSize) -> Result<StepOutput>;
+
+    /// See [`Plan::stored`].
+    fn stored(&self, _weight: &Arc<Weight>) -> Option<Interleaved> {
+        None
+    }
 }
 
 /// Checks and queues steps. Each runs when it is awaited, so that queueing the next does not delay its result.
@@ -66,6 +72,10 @@ impl<E: Evaluate> Plan for HostPlan<E> {
             self.evaluator.evaluate(step, size)?;
         }
         Ok(start.elapsed().div_f64(repeats as f64))
+    }
+
+    fn stored(&self, weight: &Arc<Weight>) -> Option<Interleaved> {
+        self.evaluator.stored(weight)
     }
 }
 

@@ -7,6 +7,7 @@
 mod backend;
 mod bytes;
 mod choice;
+mod collective;
 pub mod conformance;
 mod error;
 pub mod fusion;
@@ -19,10 +20,11 @@ mod step;
 mod weight;
 
 pub use backend::{
-    Backend, CacheType, Ceilings, EXACT_ROWS, Footprint, Limits, Memory, PAGE_POSITIONS, Plan, Progress,
+    Backend, CacheType, Ceilings, EXACT_ROWS, Footprint, Interleaved, Limits, Memory, PAGE_POSITIONS, Plan, Progress,
 };
 pub use bytes::Bytes;
 pub use castiron_quant::WeightType;
+pub use collective::Collective;
 pub use error::{Error, Result};
 pub use graph::{Graph, Node, Rows, Value};
 pub use op::{

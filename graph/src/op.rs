@@ -8,7 +8,7 @@ use std::sync::Arc;
 pub use delta_net::{DeltaNet, DeltaShape, HeadOrder};
 pub use experts::{Expert, Experts, Gating, Router, SharedExpert};
 
-use crate::{Value, Vector, Weight};
+use crate::{Collective, Value, Vector, Weight};
 
 /// What a node computes.
 #[derive(Clone, Debug)]
@@ -76,6 +76,8 @@ pub enum Op {
     Experts(Value, Arc<Experts>),
     /// Keeps only the rows whose results the step asks for.
     SelectOutputs(Value),
+    /// The sum, element by element, over the ranks that run shards of one graph.
+    AllReduce(Value, Arc<dyn Collective>),
 }
 
 /// The parameters of an RMS norm.
@@ -202,7 +204,21 @@ pub struct Sharpening {
 impl Op {
     /// The values that this op reads.
     pub fn inputs(&self) -> Vec<Value> {
-        match *self {
+        self.clone().inputs_mut().into_iter().map(|input| *input).collect()
+    }
+
+    /// The same op on other values. The node whose cache it shares is replaced too.
+    pub fn map_inputs(&self, mut replace: impl FnMut(Value) -> Value) -> Self {
+        let mut op = self.clone();
+        op.inputs_mut().into_iter().for_each(|input| *input = replace(*input));
+        if let Op::SharedAttention { source, .. } = &mut op {
+            *source = replace(*source);
+        }
+        op
+    }
+
+    fn inputs_mut(&mut self) -> Vec<&mut Value> {
+        match self {
             Op::Input | Op::Embed(_) => vec![],
             Op::RmsNorm(x, _)
             | Op::Matmul(x, _)
@@ -215,7 +231,8 @@ impl Op {
             | Op::Experts(x, _)
             | Op::Softmax(x)
             | Op::Rope(x, _)
-            | Op::SelectOutputs(x) => vec![x],
+            | Op::SelectOutputs(x)
+            | Op::AllReduce(x, _) => vec![x],
             Op::Add(a, b) | Op::Mul(a, b) => vec![a, b],
             Op::Attention { query, key, value, .. } => vec![query, key, value],
             Op::DeltaNet { mixed, gate, decay, strength, .. } => vec![mixed, gate, decay, strength],

@@ -107,6 +107,11 @@ impl Evaluate for Evaluator {
                     self.states[this.0].advance(&rows, [mixed, gate, decay, strength].map(of), net)
                 }
                 Op::Experts(x, experts) => experts::mix(of(x), experts),
+                Op::AllReduce(x, ranks) => {
+                    let mut sums: Vec<f32> = of(x).iter().map(|&value| value as f32).collect();
+                    ranks.sum_on_host(&mut sums)?;
+                    sums.into_iter().map(f64::from).collect()
+                }
                 Op::SelectOutputs(x) => {
                     let outputs = self.signature.output_rows(step, of(x), Rows::All, width);
                     outputs.flat_map(|(_, row)| row).copied().collect()

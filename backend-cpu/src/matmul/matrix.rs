@@ -10,7 +10,7 @@ use std::{
     sync::{Arc, OnceLock},
 };
 
-use castiron_graph::{Bytes, Progress, Result, Weight, WeightType};
+use castiron_graph::{Bytes, Interleaved, Progress, Result, Weight, WeightType};
 
 use super::{
     STRIP, Sums,
@@ -71,7 +71,8 @@ pub struct Matrix<S: Simd> {
 /// All of a plan's matrices.
 pub struct Matrices {
     buffer: Arc<Buffer>,
-    starts: HashMap<(*const Weight, WeightType), usize>,
+    /// By the address of the weight.
+    starts: HashMap<(usize, WeightType), usize>,
 }
 
 fn row_bytes(weight_type: WeightType, inputs: usize) -> usize {
@@ -84,7 +85,7 @@ impl Matrices {
         let (mut starts, mut places, mut end) = (HashMap::new(), Vec::new(), 0usize);
         for &(weight, usage) in weights {
             let stored_type = usage.stored_type(weight);
-            starts.entry((Arc::as_ptr(weight), stored_type)).or_insert_with(|| {
+            starts.entry((Arc::as_ptr(weight).addr(), stored_type)).or_insert_with(|| {
                 let bytes = size([weight.outputs().next_multiple_of(STRIP), row_bytes(stored_type, weight.inputs())]);
                 let start = end;
                 end = end.saturating_add(bytes).saturating_add(63) / 64 * 64;
@@ -136,7 +137,7 @@ impl Matrices {
             weight_type,
             row_bytes: row_bytes(weight_type, weight.inputs()),
             buffer: self.buffer.clone(),
-            start: *self.starts.get(&(Arc::as_ptr(weight), weight_type))?,
+            start: *self.starts.get(&(Arc::as_ptr(weight).addr(), weight_type))?,
         })
     }
 }
@@ -164,6 +165,19 @@ impl<S: Simd> Matrix<S> {
     pub(super) fn multiply(&self, simd: S, strip: usize, band: &Band, sums: &mut Sums) {
         sums.0[..band.rows].fill([0.0; STRIP]);
         (self.layout.kernel)(simd, self.strip(strip), band, sums);
+    }
+
+    /// Its layout, for a GPU to read it from here.
+    pub fn interleaved(&self) -> Interleaved {
+        struct Shared(Arc<Buffer>);
+        impl AsRef<[u8]> for Shared {
+            fn as_ref(&self) -> &[u8] {
+                &self.0
+            }
+        }
+        let (memory, mut units) = (Bytes::new(Shared(self.buffer.clone())), Vec::new());
+        self.layout.each_unit(self.row_bytes, |_, size| units.push(size as u8));
+        Interleaved { memory, start: self.start, lanes: self.layout.lanes, units }
     }
 
     /// One row with its scale, so that a tied embedding needs no second copy.

@@ -175,6 +175,10 @@ impl Lowering<'_> {
                 self.delta_net([*mixed, *gate, *decay, *strength], net, value)
             }
             Op::Experts(input, experts) => self.experts(*input, experts, value),
+            Op::AllReduce(input, ranks) => {
+                self.all_reduce(*input, ranks, value);
+                Ok(())
+            }
             _ => self.rowwise(value),
         }
     }
