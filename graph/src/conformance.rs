@@ -22,6 +22,8 @@ mod tests;
 use std::fmt;
 
 pub use graphs::{ATTENTION_INPUTS, Transformer, attention_graph, attention_shape, matmul_graph, rope};
+#[cfg(test)]
+pub(crate) use graphs::{add_bias, feed_forward, graph_on, project};
 pub use inputs::{attention_history, attention_rows, random_rows, random_weight, span};
 pub use judge::row_error;
 

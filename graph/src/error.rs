@@ -35,4 +35,7 @@ pub enum Error {
     /// The device, its driver or its compiler is absent or failed.
     #[error("{0}")]
     Device(String),
+    /// A rank of a tensor-parallel job is lost or differs from the others, which ends the job.
+    #[error("{0}")]
+    Ranks(String),
 }

@@ -16,6 +16,7 @@ pub mod host;
 pub mod memory;
 mod op;
 pub mod reference;
+pub mod sharding;
 mod step;
 mod weight;
 
@@ -24,7 +25,7 @@ pub use backend::{
 };
 pub use bytes::Bytes;
 pub use castiron_quant::WeightType;
-pub use collective::Collective;
+pub use collective::{Collective, ranks_on_threads};
 pub use error::{Error, Result};
 pub use graph::{Graph, Node, Rows, Value};
 pub use op::{
