@@ -14,6 +14,7 @@ mod driver;
 pub mod format;
 mod kernels;
 mod launches;
+pub mod nccl;
 mod plan;
 mod portable;
 mod program;
