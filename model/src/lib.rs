@@ -29,7 +29,6 @@ mod gguf;
 mod model_file;
 mod quantize;
 mod quantized;
-mod quantized_file;
 mod reply;
 mod sampling;
 mod settings;

@@ -9,8 +9,7 @@ use crate::{
     architectures::{Architecture, Builder, Catalog, Export},
     config::Config,
     gguf,
-    quantize::Recipe,
-    quantized_file::QuantizedFile,
+    quantize::{QuantizedFile, Recipe},
     source::Source,
     tensor::Tensors,
     tokenizer,
@@ -118,7 +117,7 @@ impl ModelFile {
         let recipe = Recipe::new(Some(mix), &self.config)?;
         let QuantizedFile { metadata, tensors } =
             QuantizedFile::new(self.source.path(), self.whole_export(name)?, recipe)?;
-        gguf::write(path.as_ref(), &metadata, &tensors, progress)
+        gguf::write(path.as_ref(), &metadata, tensors, progress)
     }
 
     /// The model as a GGUF file holds it, without its tokenizer. Fails unless its graph builds.

@@ -25,5 +25,6 @@ mod random;
 mod weight_type;
 
 pub use assemble::Scaling;
+pub use encode::Columns;
 pub use error::{Error, Result};
 pub use weight_type::WeightType;

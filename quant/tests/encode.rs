@@ -1,13 +1,16 @@
 //! The searching encoders.
 
-use castiron_quant::WeightType::{self, *};
+use castiron_quant::{
+    Columns,
+    WeightType::{self, *},
+};
 
 /// Each type's relative rms error on `bell`, a little above what it is.
 const ERRORS: [(WeightType, f32); 9] = [
-    (Q4_0, 0.087),
+    (Q4_0, 0.082),
     (Q5_0, 0.0405),
     (Q5_1, 0.035),
-    (Q8_0, 0.0055),
+    (Q8_0, 0.005),
     (Q4_K, 0.07),
     (Q5_K, 0.035),
     (Q6_K, 0.017),
@@ -95,4 +98,41 @@ fn zeros_stay_zeros_and_what_does_not_fit_is_named() {
             assert!(message.starts_with("weight 777 is"), "{each}: {message}");
         }
     }
+}
+
+#[test]
+fn an_important_column_gets_less_error() {
+    let values = bell(1 << 16);
+    let importance: Vec<_> = (0..values.len()).map(|index| if index % 256 == 7 { 1000.0 } else { 1.0 }).collect();
+    for (each, _) in ERRORS {
+        let [alike, favoured] = [&[], &importance[..]].map(|importance| {
+            let (mut blocks, mut decoded) = (vec![0; each.row_bytes(values.len()).unwrap()], vec![0.0; values.len()]);
+            each.encode_by_importance(&values, importance, &mut blocks).unwrap();
+            each.decode(&blocks, &mut decoded);
+            values.iter().zip(decoded).skip(7).step_by(256).map(|(a, b)| (a - b).powi(2)).sum::<f32>()
+        });
+        assert!(favoured < 0.5 * alike, "{each}: {favoured} against {alike}");
+    }
+}
+
+#[test]
+fn columns_that_are_quiet_or_spiked_or_lean_are_important() {
+    let mut matrix = bell(1024 * 64);
+    for row in matrix.chunks_mut(64) {
+        (row[0], row[1], row[3]) = (row[0] / 5.0, row[1] + 0.02, 0.0);
+    }
+    matrix[2] = 0.5;
+    let mut columns = Columns::new(64);
+    columns.add(&matrix);
+    let importance = columns.importance();
+    assert!(importance[..3].iter().all(|&factor| factor > 10.0), "{importance:?}");
+    assert!(importance[3..].iter().all(|factor| (1.0..3.0).contains(factor)), "{importance:?}");
+
+    let mut backwards = Columns::new(64);
+    for rows in matrix.rchunks(100 * 64) {
+        let mut band = Columns::new(64);
+        band.add(rows);
+        backwards.merge(band);
+    }
+    assert_eq!(backwards, columns);
 }

@@ -6,7 +6,7 @@ use castiron_graph::{Graph, Op, Pairing, Rope, Value, Vector, Weight};
 
 use super::{
     Architecture, Catalog,
-    catalog::{Cut, Part},
+    catalog::{Cut, Fused, Part},
     names::in_layer,
 };
 use crate::{
@@ -201,11 +201,13 @@ impl<'a> Builder<'a> {
         let parts = self.catalog.take(&self.whole_name(&format!("{name}.weight")), count, &shape)?;
         let scales = self.optional_vectors(&format!("{name}.scale"), count, 1)?;
         let role = self.whole_name(role);
-        let read = |(index, Part { name, tensor }): (usize, Part)| {
+        let read = |(index, Part { name, tensor, fused }): (usize, Part)| {
+            let whole = fused.unwrap_or_else(|| Fused { role: role.clone(), tensor: tensor.clone() });
             let reordered =
                 rows.map(|rows| tensor.pick_rows(rows.len(), rows.iter().map(|&row| row as usize).collect()));
             let tensor = reordered.unwrap_or(tensor);
-            let Tensor { weight_type, bytes, scale, columns, .. } = self.recipe.apply(&role, &name, tensor);
+            let Tensor { weight_type, bytes, scale, columns, .. } =
+                self.recipe.apply(&whole.role, &whole.tensor, &name, tensor);
             let scale = scale * scales.as_ref().map_or(1.0, |scales| scales[index][0]);
             Ok(Matrix { weight: Weight::new(name, weight_type, shape[0], shape[1], bytes)?.scaled(scale), columns })
         };

@@ -30,6 +30,15 @@ pub(super) struct Part {
     /// What the file calls it, for errors.
     pub name: String,
     pub tensor: Tensor,
+    /// The matrix that it was cut from, if a new file would hold that whole. It is quantized as that would be.
+    pub fused: Option<Fused>,
+}
+
+#[derive(Clone)]
+pub(super) struct Fused {
+    /// Its GGUF name, without `.weight`.
+    pub role: String,
+    pub tensor: Tensor,
 }
 
 /// How the rows of a fused tensor are shared among its pieces.
@@ -52,7 +61,7 @@ impl<'a> Catalog<'a> {
         for (name, tensor) in tensors {
             let place = naming.place(name).filter(|place| place.layer.is_none_or(|layer| !drafts.contains(&layer)));
             if let Some(place) = place {
-                catalog.add(place, Part { name: name.clone(), tensor: tensor.clone() }, config)?;
+                catalog.add(place, Part { name: name.clone(), tensor: tensor.clone(), fused: None }, config)?;
             }
         }
         if !catalog.is_gguf() {
@@ -66,7 +75,11 @@ impl<'a> Catalog<'a> {
         let name = in_layer(layer, &name);
         match config.experts.filter(|_| expert.is_none() && is_stack(&name)).map(|experts| experts.count) {
             Some(count) if part.tensor.row_count() == count => {
-                let part = |expert| Part { name: format!("{}[{expert}]", part.name), tensor: part.tensor.row(expert) };
+                let part = |expert| Part {
+                    name: format!("{}[{expert}]", part.name),
+                    tensor: part.tensor.row(expert),
+                    fused: None,
+                };
                 (0..count).try_for_each(|expert| self.insert(name.clone(), expert, part(expert)))
             }
             Some(count) => Err(self.misshapen(&part, format!("a stack of {count} experts"))),
@@ -145,6 +158,9 @@ impl<'a> Catalog<'a> {
                 if ending != "scale" && (whole.tensor.row_count() != total || total == 0) {
                     return Err(self.misshapen(&whole, format!("{total} rows")));
                 }
+                // A folder's experts are cut before they are exported.
+                let own = || Fused { role: in_layer(Some(layer), fused), tensor: whole.tensor.clone() };
+                let source = whole.fused.clone().or_else(|| (self.is_gguf() || !is_stack(&name(fused))).then(own));
                 let mut start = 0;
                 for (turn, &(piece, rows)) in pieces.iter().enumerate() {
                     let tensor = match cut {
@@ -154,7 +170,7 @@ impl<'a> Catalog<'a> {
                             whole.tensor.pick_rows(pieces.len() * run, (turn * run..(turn + 1) * run).collect())
                         }
                     };
-                    self.insert(name(piece), index, Part { name: whole.name.clone(), tensor })?;
+                    self.insert(name(piece), index, Part { name: whole.name.clone(), tensor, fused: source.clone() })?;
                     start = start.saturating_add(rows);
                 }
             }
@@ -169,7 +185,7 @@ impl<'a> Catalog<'a> {
         (0..config.layers.len()).try_for_each(|layer| self.cut(layer, "ffn_gate_up_exps", &pieces, cut))
     }
 
-    fn misshapen(&self, Part { name, tensor }: &Part, wanted: String) -> Error {
+    fn misshapen(&self, Part { name, tensor, .. }: &Part, wanted: String) -> Error {
         Error::malformed(self.path, format!("{name} is {:?}, but the model's settings make it {wanted}", tensor.shape))
     }
 }

@@ -47,7 +47,7 @@ impl Export {
             let within = split_layer(&name, "blk.").1;
             let stem = within.strip_suffix(".weight").or(within.strip_suffix(".bias")).unwrap_or(within);
             let reordering = (architecture.gguf_order)(stem, config).filter(|_| !is_gguf);
-            let reordered = |Part { name, tensor }| match reordering.clone() {
+            let reordered = |Part { name, tensor, .. }| match reordering.clone() {
                 None => Ok(tensor),
                 Some(Reordering::Rows(order)) => Ok(tensor.pick_rows(order.len(), order)),
                 Some(Reordering::Columns(order)) => tensor.reorder_columns(order).ok_or_else(|| {

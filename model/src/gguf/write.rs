@@ -36,12 +36,12 @@ impl Outgoing {
 pub(crate) fn write(
     path: &Path,
     metadata: &[(String, Field)],
-    tensors: &[Outgoing],
+    tensors: Vec<Outgoing>,
     progress: Progress,
 ) -> Result<u64> {
     let failure = |cause| Error::Io { path: path.into(), cause };
     refuse_if_taken(path).map_err(failure)?;
-    let header = header(path, metadata, tensors)?;
+    let header = header(path, metadata, &tensors)?;
     let total = header.len() as u64 + tensors.iter().map(Outgoing::room).sum::<u64>();
     let mut file = AtomicWriteFile::open(path).map_err(failure)?;
     file.write_all(&header).and_then(|()| file.set_len(total)).map_err(failure)?;

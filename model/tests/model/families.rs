@@ -10,7 +10,8 @@ use castiron_graph::{
     Op,
     fusion::{Accepts, Stage, fuse},
 };
-use safetensors::SafeTensors;
+use castiron_model::{LoadOptions, ModelFile};
+use safetensors::{SafeTensors, tensor::TensorView};
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
@@ -161,6 +162,55 @@ fn absurd_settings_are_errors() {
         ("mistral3", json!({"model_type": "mistral4"}), "the architecture \"mistral4\""),
     ] {
         assert_rejected(with_settings(family, &settings), cause);
+    }
+}
+
+/// Builds the graph and reads its weights, or fails with an error.
+fn read_all(model: impl AsRef<Path>) -> Result<(), Box<dyn std::error::Error>> {
+    let graph = ModelFile::open(model)?.graph(&LoadOptions::default())?;
+    for weight in graph.nodes().iter().flat_map(|node| node.op.weights()) {
+        weight.bytes().read(0..weight.bytes().len())?;
+    }
+    Ok(())
+}
+
+/// One of each architecture's ways to cut, stack or reorder tensors.
+const UNALIKE: [&str; 7] = ["gemma4-e", "gemma4-moe", "gpt-oss", "gpt-oss-bf16", "mixtral", "phi3", "qwen3.5-moe"];
+
+#[test]
+fn no_size_in_the_settings_causes_a_panic() {
+    for family in UNALIKE {
+        let config: Value = read_json(&fixture(&format!("families/{family}/hf/config.json")));
+        let settings = config.get("text_config").unwrap_or(&config).as_object().unwrap();
+        for key in settings.keys().filter(|&key| settings[key].is_u64()) {
+            for size in [0, 1, 3, 1 << 31, u32::MAX.into(), u64::MAX] {
+                println!("{family}: {key} = {size}");
+                _ = read_all(with_settings(family, &json!({key: size})));
+            }
+        }
+    }
+}
+
+#[test]
+fn a_tensor_of_any_other_shape_causes_no_panic() {
+    for family in UNALIKE {
+        let folder = copy_folder(&format!("families/{family}"));
+        let path = folder.path().join("model.safetensors");
+        let bytes = fs::read(&path).unwrap();
+        let tensors = SafeTensors::deserialize(&bytes).unwrap().tensors();
+        for (index, (name, view)) in tensors.iter().enumerate() {
+            let (own, len) = (view.shape(), view.shape().iter().product::<usize>());
+            let turned = own.iter().rev().copied().collect();
+            let empty = [&own[..own.len().min(1)], &[0]].concat();
+            for shape in [vec![], vec![len], turned, empty, [&[1], own].concat(), [own, &[1]].concat()] {
+                println!("{family}: {name} as {shape:?}");
+                let data = &view.data()[..view.data().len() / len * shape.iter().product::<usize>()];
+                let mut tensors = tensors.clone();
+                tensors[index].1 = TensorView::new(view.dtype(), shape, data).unwrap();
+                fs::write(&path, safetensors::serialize(tensors, None).unwrap()).unwrap();
+                _ = read_all(&folder);
+            }
+        }
     }
 }
 

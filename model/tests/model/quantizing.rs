@@ -4,6 +4,8 @@ use std::{collections::BTreeMap, fs, path::Path, sync::Mutex};
 
 use castiron_graph::{Graph, WeightType, WeightType::*};
 use castiron_model::{LoadOptions, ModelFile, Result, mix_named};
+use castiron_quant::Columns;
+use rayon::ThreadPoolBuilder;
 use safetensors::{Dtype, tensor::TensorView};
 use serde_json::json;
 use tempfile::TempDir;
@@ -83,7 +85,7 @@ fn each_mix_favours_some_matrices_and_falls_back_for_short_rows() {
 #[test]
 fn a_file_holds_what_quantizing_at_load_gives() {
     let (wide, folder) = (llama_of_width(256), TempDir::new().unwrap());
-    let families = ["gemma3", "gemma4-e", "gemma4-moe", "gpt-oss", "mixtral", "qwen2", "qwen3-moe"];
+    let families = ["gemma3", "gemma4-e", "gemma4-moe", "gpt-oss", "mixtral", "phi3", "qwen2", "qwen3-moe"];
     let models = families
         .iter()
         .flat_map(|family| ["hf", "model.gguf"].map(|file| fixture(&format!("families/{family}/{file}"))));
@@ -99,11 +101,41 @@ fn a_file_holds_what_quantizing_at_load_gives() {
 }
 
 #[test]
+fn the_number_of_threads_does_not_change_a_file() {
+    let (model, folder) = (llama_of_width(512), TempDir::new().unwrap());
+    let [alone, together] = [1, 7].map(|threads| {
+        let (pool, out) = (ThreadPoolBuilder::new().num_threads(threads), folder.path().join(threads.to_string()));
+        pool.build().unwrap().install(|| write(model.path(), &out, Q8_0)).unwrap();
+        fs::read(out).unwrap()
+    });
+    assert!(alone == together);
+}
+
+#[test]
+fn matrices_are_encoded_by_the_importance_of_their_columns() {
+    let model = llama_of_width(96);
+    let graphs = [graph_of(&model), quantized(&model, Q4_0)];
+    let [floats, blocks] = graphs.each_ref().map(|graph| graph.nodes().iter().flat_map(|node| node.op.weights()));
+    for (floats, blocks) in floats.zip(blocks) {
+        let (mut values, mut columns) = (vec![0.0; floats.bytes().len() / 2], Columns::new(floats.row_bytes() / 2));
+        BF16.decode(floats.bytes(), &mut values);
+        columns.add(&values);
+        let importance: Vec<_> = columns.importance().into_iter().cycle().take(values.len()).collect();
+        let mut expected = vec![0; blocks.bytes().len()];
+        blocks.weight_type().encode_by_importance(&values, &importance, &mut expected).unwrap();
+        assert!(expected == blocks.bytes()[..], "{}", blocks.name());
+    }
+}
+
+#[test]
 fn a_file_is_the_same_model_with_the_same_tokenizer() {
     for (name, source) in [("llama", "hf"), ("llama-spm", "hf"), ("llama-spm", "model.gguf")] {
         let (folder, expected) = (TempDir::new().unwrap(), expected(name));
         let (out, reports) = (folder.path().join("out.gguf"), Mutex::new(Vec::new()));
-        let report = |done, total| reports.lock().unwrap().push((done, total));
+        let report = |done, total| {
+            assert!(!out.exists(), "a kill now would leave a file that looks whole");
+            reports.lock().unwrap().push((done, total));
+        };
         let size =
             ModelFile::open(fixture(name).join(source)).unwrap().write_gguf(&out, "tiny", Q8_0, &report).unwrap();
         let reports = reports.into_inner().unwrap();

@@ -28,8 +28,6 @@ pub enum Levels {
 
 /// The candidates. Plain rounding comes first and wins ties, so weights that it holds exactly stay exact.
 pub enum Search {
-    /// Plain rounding alone, with the largest weight at this level. A search lowers the error, but raises perplexity.
-    Plain { peak_level: f32 },
     /// The levels that a group's largest weight is taken to. Beyond the last level it is cut off, to the others' gain.
     Scales { peak_levels: &'static [f32] },
     /// In steps between levels: how much wider than all levels a group's range is made, and how far they are moved.
@@ -64,7 +62,7 @@ pub struct Q4_0;
 impl Encoding for Q4_0 {
     const TYPE: WeightType = WeightType::Q4_0;
     const LEVELS: Levels = Levels::Integers(-8.0, 7.0);
-    const SEARCH: Search = Search::Plain { peak_level: -8.0 };
+    const SEARCH: Search = Search::Scales { peak_levels: &runs::<20>(-8.0, &[(-9.0, 0.22, 13), (6.0, 0.3, 6)]) };
 
     #[inline(always)]
     fn write(codes: &[u8], factors: Factors, block: &mut [u8]) {
@@ -104,7 +102,7 @@ impl Encoding for Q8_0 {
     const TYPE: WeightType = WeightType::Q8_0;
     /// Some kernels elsewhere negate codes, so -128 is left out.
     const LEVELS: Levels = Levels::Integers(-127.0, 127.0);
-    const SEARCH: Search = Search::Plain { peak_level: 127.0 };
+    const SEARCH: Search = Search::Scales { peak_levels: &runs::<12>(127.0, &[(116.4, 0.97, 11)]) };
 
     #[inline(always)]
     fn write(codes: &[u8], factors: Factors, block: &mut [u8]) {

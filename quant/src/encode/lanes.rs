@@ -150,9 +150,22 @@ impl Lanes {
     }
 }
 
+/// Up to sixteen groups of `LEN` values, each in a lane of its own. The other lanes hold `rest`.
+#[inline(always)]
+pub fn by_lane<const LEN: usize>(values: &[f32], rest: f32) -> [Lanes; LEN] {
+    let mut all = [Lanes::from(rest); LEN];
+    for (part, rows) in all.as_chunks_mut::<LANES>().0.iter_mut().enumerate() {
+        for (row, group) in rows.iter_mut().zip(values.as_chunks::<LEN>().0) {
+            *row = Lanes(group.as_chunks().0[part]);
+        }
+        transpose(rows);
+    }
+    all
+}
+
 /// Swaps rows and lanes, by interleaving the two halves of the rows four times.
 #[inline(always)]
-pub fn transpose(rows: &mut [Lanes; LANES]) {
+fn transpose(rows: &mut [Lanes; LANES]) {
     for _ in 0..LANES.ilog2() {
         let before = *rows;
         for (row, pair) in rows.as_chunks_mut::<2>().0.iter_mut().enumerate() {

@@ -1,11 +1,13 @@
 //! Encoders. Floats are rounded to the nearest; for the other types, the scales are searched for.
 
 mod blocks;
+mod columns;
 mod lanes;
 mod search;
 
 use half::{bf16, f16};
 
+pub use self::columns::Columns;
 use self::{
     blocks::*,
     lanes::{LANES, widest},
@@ -14,7 +16,7 @@ use self::{
 use crate::{Error, Result, WeightType};
 
 /// Encodes whole blocks, or gives the place of a weight that the type cannot hold.
-type Encoder = fn(&[f32], &mut [u8]) -> Result<(), usize>;
+type Encoder = fn(&[f32], &[f32], &mut [u8]) -> Result<(), usize>;
 
 impl WeightType {
     /// Whether [`encode`](Self::encode) writes this type.
@@ -27,18 +29,28 @@ impl WeightType {
     /// A block's bytes depend on its own weights alone, and are the same on every processor. A value that is NaN,
     /// infinite or beyond the type's range is an error, and leaves `out` partly written.
     pub fn encode(self, values: &[f32], out: &mut [u8]) -> Result<()> {
+        self.encode_by_importance(values, &[], out)
+    }
+
+    /// As [`encode`](Self::encode), with a positive factor on each value's squared error, such as
+    /// [`Columns`] gives. `importance` is for whole blocks, and those beyond its end have factors of one.
+    pub fn encode_by_importance(self, values: &[f32], importance: &[f32], out: &mut [u8]) -> Result<()> {
         let encoder = self.encoder().ok_or(Error::NoEncoder(self))?;
         if self.row_bytes(values.len()) != Some(out.len()) {
             return Err(Error::Size { weight_type: self, weights: values.len(), bytes: out.len() });
         }
-        encoder(values, out).map_err(|index| Error::Range { weight_type: self, index, value: values[index] })
+        encoder(values, importance, out).map_err(|index| Error::Range {
+            weight_type: self,
+            index,
+            value: values[index],
+        })
     }
 
     fn encoder(self) -> Option<Encoder> {
         Some(match self {
-            Self::F32 => |values, out| floats(values, out, |x| x.is_finite().then(|| x.to_le_bytes())),
-            Self::F16 => |values, out| floats(values, out, finite_f16),
-            Self::BF16 => |values, out| floats(values, out, finite_bf16),
+            Self::F32 => |values, _, out| floats(values, out, |x| x.is_finite().then(|| x.to_le_bytes())),
+            Self::F16 => |values, _, out| floats(values, out, finite_f16),
+            Self::BF16 => |values, _, out| floats(values, out, finite_bf16),
             Self::Q4_0 => searched::<Q4_0, 32>,
             Self::Q5_0 => searched::<Q5_0, 32>,
             Self::Q5_1 => searched::<Q5_1, 32>,
@@ -65,20 +77,26 @@ fn floats<const BYTES: usize>(
 }
 
 /// For a type that has a scale for each group of `LEN` weights.
-fn searched<T: Encoding, const LEN: usize>(values: &[f32], out: &mut [u8]) -> Result<(), usize> {
+fn searched<T: Encoding, const LEN: usize>(values: &[f32], importance: &[f32], out: &mut [u8]) -> Result<(), usize> {
     widest(
         #[inline(always)]
-        || encode_batches::<T, LEN>(values, out),
+        || encode_batches::<T, LEN>(values, importance, out),
     )
 }
 
 #[inline(always)]
-fn encode_batches<T: Encoding, const LEN: usize>(values: &[f32], out: &mut [u8]) -> Result<(), usize> {
+fn encode_batches<T: Encoding, const LEN: usize>(
+    values: &[f32],
+    importance: &[f32],
+    out: &mut [u8],
+) -> Result<(), usize> {
     let (block_len, block_bytes) = (T::TYPE.block_len(), T::TYPE.block_bytes());
     let batches = values.chunks(LANES * LEN).zip(out.chunks_mut(LANES * LEN / block_len * block_bytes));
     let mut codes = [[0; LEN]; LANES];
     for (index, (values, out)) in batches.enumerate() {
-        let fit = Batch::<T, LEN>::new(values).fit().ok_or_else(|| index * LANES * LEN + peak(values))?;
+        let fit = Batch::<T, LEN>::new(values, importance.get(index * LANES * LEN..).unwrap_or_default())
+            .fit()
+            .ok_or_else(|| index * LANES * LEN + peak(values))?;
         fit.codes::<T, LEN>(values, &mut codes);
         for (place, block) in out.chunks_exact_mut(block_bytes).enumerate() {
             let codes = &codes.as_flattened()[place * block_len..][..block_len];

@@ -8,7 +8,7 @@ use std::{hint::black_box, marker::PhantomData};
 
 use super::{
     blocks::{Encoding, Factors, Levels, Search},
-    lanes::{LANES, Lanes, transpose},
+    lanes::{LANES, Lanes, by_lane},
 };
 
 const F16_MAX: f32 = 65504.0;
@@ -44,25 +44,16 @@ impl<T: Encoding, const LEN: usize> Batch<T, LEN> {
 
     /// Groups beyond the end of `values` are zeros.
     #[inline(always)]
-    pub fn new(values: &[f32]) -> Self {
-        let mut weights = [Lanes::ZERO; LEN];
-        for (part, weights) in weights.as_chunks_mut::<LANES>().0.iter_mut().enumerate() {
-            for (lanes, group) in weights.iter_mut().zip(values.as_chunks::<LEN>().0) {
-                *lanes = Lanes(group.as_chunks().0[part]);
-            }
-            transpose(weights);
+    pub fn new(values: &[f32], importance: &[f32]) -> Self {
+        let (weights, mut importance) = (by_lane(values, 0.0), by_lane(importance, 1.0));
+        // Large weights count for more. Otherwise the search cuts them off, and shrinks the whole matrix.
+        let mut squares = Lanes::ZERO;
+        for &weight in &weights {
+            squares = squares + weight * weight;
         }
-        let mut importance = [Lanes::from(1.0); LEN];
-        if Self::SHARERS > 1 {
-            // Large weights count for more, which raises the plain error a little and lowers perplexity.
-            let mut squares = Lanes::ZERO;
-            for &weight in &weights {
-                squares = squares + weight * weight;
-            }
-            let inverse_rms = Lanes((Lanes::from(LEN as f32) / squares.max(1e-30)).0.map(f32::sqrt));
-            for (importance, &weight) in importance.iter_mut().zip(&weights) {
-                *importance = black_box(weight.abs() * inverse_rms + 1.0);
-            }
+        let inverse_rms = Lanes((Lanes::from(LEN as f32) / squares.max(1e-30)).0.map(f32::sqrt));
+        for (importance, &weight) in importance.iter_mut().zip(&weights) {
+            *importance = black_box(*importance * (weight.abs() * inverse_rms + 1.0));
         }
         Self { weights, importance, encoding: PhantomData }
     }
@@ -76,17 +67,12 @@ impl<T: Encoding, const LEN: usize> Batch<T, LEN> {
         }
         let peak = high.if_below(low * -1.0, low, high);
         let (first, best) = match T::SEARCH {
-            Search::Plain { peak_level } => self.search_scales(peak, &[peak_level]),
             Search::Scales { peak_levels } => self.search_scales(peak, peak_levels),
             Search::Lines { stretches, shifts } => self.search_lines(low, high, stretches, shifts),
         };
         let factors = [first.scale.factor + nan, first.offset.factor];
         let fits = factors.iter().flat_map(|lanes| lanes.0).fold(true, |fits, factor| fits & (factor.abs() <= F16_MAX));
-        match T::SEARCH {
-            _ if !fits => None,
-            Search::Plain { .. } => Some(first),
-            _ => Some(self.refined(best)),
-        }
+        if fits { Some(self.refined(best)) } else { None }
     }
 
     /// Tries the scales that take each group's peak to these levels. Gives the first fit, and the best.
@@ -153,7 +139,7 @@ impl<T: Encoding, const LEN: usize> Batch<T, LEN> {
         for (&weight, &importance) in self.weights.iter().zip(&self.importance) {
             let weight = if let Search::Lines { .. } = T::SEARCH { weight - offset } else { weight };
             let miss = weight - scale * T::LEVELS.nearest(weight * inverse);
-            fit.error = fit.error + if Self::SHARERS > 1 { importance * miss } else { miss } * miss;
+            fit.error = fit.error + importance * miss * miss;
         }
         fit
     }

@@ -2,8 +2,9 @@
 //!
 //! The mixes are those that GGUF files of the same names have, so that a name keeps its size.
 
-use castiron_graph::{Bytes, WeightType, WeightType::*};
+use castiron_graph::{WeightType, WeightType::*};
 
+use super::{encoded::encoded, importance::Importance};
 use crate::{
     Error, Result,
     config::{Config, LayerKind},
@@ -21,8 +22,15 @@ const MIXES: [(WeightType, &str, u32); 6] = [
 ];
 
 /// Small matrices whose errors would choose other experts, or build up in a recurrent state.
-const DELICATE: [&str; 6] =
-    ["ffn_gate_inp", "ffn_gate_inp_shexp", "ssm_conv1d", "ssm_alpha", "ssm_beta", "per_layer_model_proj"];
+const DELICATE: [&str; 7] = [
+    "ffn_gate_inp",
+    "ffn_gate_inp_shexp",
+    "ssm_conv1d",
+    "ssm_alpha",
+    "ssm_beta",
+    "ssm_beta_alpha",
+    "per_layer_model_proj",
+];
 
 /// The usual type of the mix that has this name, in either case: the value for [`LoadOptions`](crate::LoadOptions).
 pub fn mix_named(name: &str) -> Result<WeightType> {
@@ -59,11 +67,16 @@ impl Recipe {
 
     /// The matrix in its type, which is encoded as it is read. Nothing is quantized twice.
     ///
-    /// `role` is its GGUF name without `.weight`, and `output` for a tied embedding. `name` is for errors.
-    pub fn apply(&self, role: &str, name: &str, tensor: Tensor) -> Tensor {
+    /// Its rows are some or all of `whole`, whose GGUF name without `.weight` is `role`. A tied embedding's role is
+    /// `output`. `name` is for errors.
+    pub fn apply(&self, role: &str, whole: &Tensor, name: &str, tensor: Tensor) -> Tensor {
         let inputs = tensor.shape.last().copied().unwrap_or(1);
         match self.choose(role, inputs) {
-            Some(target) if matches!(tensor.weight_type, F32 | F16 | BF16) => encoded(name, tensor, target),
+            Some(target) if matches!(tensor.weight_type, F32 | F16 | BF16) => {
+                // A table's rows are looked up, so no activation weighs on its columns.
+                let importance = Importance::of(whole).filter(|_| !role.ends_with("token_embd"));
+                encoded(name, tensor, target, importance)
+            }
             _ => tensor,
         }
     }
@@ -91,32 +104,4 @@ impl Recipe {
         };
         [wanted, in_blocks_of_32].into_iter().find(|each| inputs.is_multiple_of(each.block_len()))
     }
-}
-
-/// A float tensor in another type, whose blocks its rows must fill.
-pub(crate) fn encoded(name: &str, tensor: Tensor, target: WeightType) -> Tensor {
-    /// As many as stay in the first-level cache, and a multiple of what encoders take at once.
-    const WEIGHTS: usize = 4096;
-    let (name, stored, source) = (name.to_owned(), tensor.weight_type, tensor.bytes.clone());
-    let (block, width) = (target.block_len() * stored.block_bytes(), tensor.shape.last().copied().unwrap_or(1));
-    let size = source.len() / block * target.block_bytes();
-    let bytes = Bytes::deferred(size, target.block_bytes(), vec![source.clone()], move |first, out| {
-        let floats = source.read(first * block..(first + out.len() / target.block_bytes()) * block)?;
-        let parts = out.chunks_mut(WEIGHTS / target.block_len() * target.block_bytes());
-        let mut values = [0.0; WEIGHTS];
-        for (part, (floats, out)) in floats.chunks(WEIGHTS * stored.block_bytes()).zip(parts).enumerate() {
-            let values = &mut values[..floats.len() / stored.block_bytes()];
-            stored.decode(floats, values);
-            target.encode(values, out).map_err(|mut error| {
-                let mut row = 0;
-                if let castiron_quant::Error::Range { index, .. } = &mut error {
-                    let place = first * target.block_len() + part * WEIGHTS + *index;
-                    (row, *index) = (place / width, place % width);
-                }
-                castiron_graph::Error::Weights(format!("cannot quantize {name}, row {row}: {error}"))
-            })?;
-        }
-        Ok(())
-    });
-    Tensor { weight_type: target, bytes, ..tensor }
 }

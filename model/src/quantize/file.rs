@@ -4,11 +4,11 @@ use std::path::Path;
 
 use castiron_graph::WeightType::{BF16, F16, F32, MXFP4};
 
+use super::{Recipe, encoded::encoded};
 use crate::{
     Error, Result,
     architectures::Export,
     gguf::{Field, Outgoing},
-    quantize::{Recipe, encoded},
     tensor::Tensor,
 };
 
@@ -52,8 +52,8 @@ impl QuantizedFile {
 fn converted(name: &str, role: &str, tensor: Tensor, recipe: Recipe) -> Option<Tensor> {
     let is_matrix = |stem: &&str| tensor.shape.len() > 1 && !IN_F32.iter().any(|part| stem.ends_with(part));
     match (tensor.weight_type, role.strip_suffix(".weight").filter(is_matrix)) {
-        (F32 | F16 | BF16, Some(role)) => Some(recipe.apply(role, name, tensor)),
-        (F16 | BF16, None) => Some(encoded(name, tensor, F32)),
+        (F32 | F16 | BF16, Some(role)) => Some(recipe.apply(role, &tensor, name, tensor.clone())),
+        (F16 | BF16, None) => Some(encoded(name, tensor, F32, None)),
         (F32 | MXFP4, _) if tensor.scale == 1.0 && tensor.columns.is_none() => Some(tensor),
         _ => None,
     }
