@@ -4,6 +4,13 @@ use castiron::{Conversation, Prompt};
 
 use super::*;
 
+on_each_device!(
+    a_request_has_the_same_bits_alone_among_others_and_with_speculation,
+    a_second_turn_reads_only_its_new_tokens,
+    a_sequence_goes_back_past_its_window_or_state,
+    conversations_keep_their_turns_and_share_a_system_prompt,
+);
+
 /// One for each kind of memory, and each way to mix experts.
 const KINDS: [&str; 7] = ["qwen3", "mistral", "gemma3", "gemma4-e", "gpt-oss", "qwen3.5-moe", "phi3"];
 
@@ -21,7 +28,7 @@ fn assert_close(found: &[Choice], expected: &[Choice]) {
     );
 }
 
-pub fn a_request_has_the_same_bits_alone_among_others_and_with_speculation(device: DeviceChoice) {
+fn a_request_has_the_same_bits_alone_among_others_and_with_speculation(device: DeviceChoice) {
     for name in KINDS {
         let model = load_family(name, device, Options { batch: Some(64), ..Options::default() });
         // A bias for a few tokens makes a text that repeats itself, though not always.
@@ -43,7 +50,7 @@ pub fn a_request_has_the_same_bits_alone_among_others_and_with_speculation(devic
     }
 }
 
-pub fn a_second_turn_reads_only_its_new_tokens(device: DeviceChoice) {
+fn a_second_turn_reads_only_its_new_tokens(device: DeviceChoice) {
     for name in KINDS {
         let model = load_family(name, device, Options { max_sequences: 1, ..Options::default() });
         let settings = Settings { ignore_end: true, ..Settings::greedy(70) };
@@ -60,7 +67,7 @@ pub fn a_second_turn_reads_only_its_new_tokens(device: DeviceChoice) {
     }
 }
 
-pub fn a_sequence_goes_back_past_its_window_or_state(device: DeviceChoice) {
+fn a_sequence_goes_back_past_its_window_or_state(device: DeviceChoice) {
     for name in KINDS {
         let model = load_family(name, device, Options { max_sequences: 1, ..Options::default() });
         let (tokens, settings) = (prompt(1, 300), Settings { reuse_prefix: false, ..Settings::greedy(1) });
@@ -75,10 +82,9 @@ pub fn a_sequence_goes_back_past_its_window_or_state(device: DeviceChoice) {
     }
 }
 
-#[test]
-fn conversations_keep_their_turns_and_share_a_system_prompt() {
+fn conversations_keep_their_turns_and_share_a_system_prompt(device: DeviceChoice) {
     for name in ["qwen3", "gemma3", "qwen3.5"] {
-        let model = load_family(name, DeviceChoice::Cpu, Options { context: Some(2048), ..Options::default() });
+        let model = load_family(name, device, Options { context: Some(2048), ..Options::default() });
         let say = |chat: &mut Conversation, text: &str| {
             let mut reply = chat.say(text, &Settings::greedy(5)).unwrap();
             let text = reply.text().unwrap();

@@ -7,7 +7,15 @@ use castiron::{
 
 use super::*;
 
-pub fn a_long_prompt_can_be_cancelled_and_the_model_goes_on(device: DeviceChoice) {
+on_each_device!(
+    a_long_prompt_can_be_cancelled_and_the_model_goes_on,
+    a_load_that_cannot_fit_gives_the_bytes_needed_and_free,
+    nothing_is_cut_silently_at_the_end_of_the_context,
+    requests_wait_for_a_full_cache_and_none_fails,
+    the_default_cache_withstands_a_key_bias_of_500,
+);
+
+fn a_long_prompt_can_be_cancelled_and_the_model_goes_on(device: DeviceChoice) {
     let model =
         load(device, Options { context: Some(32_768), max_sequences: 1, batch: Some(64), ..Options::default() });
     let expected = generate(&model, &prompt(1, 9), &sampled(1, 5));
@@ -22,17 +30,32 @@ pub fn a_long_prompt_can_be_cancelled_and_the_model_goes_on(device: DeviceChoice
     assert_eq!(generate(&model, &prompt(1, 9), &sampled(1, 5)), expected);
 }
 
-pub fn a_load_that_cannot_fit_gives_the_bytes_needed_and_free(device: DeviceChoice) {
+fn a_load_that_cannot_fit_gives_the_bytes_needed_and_free(device: DeviceChoice) {
     let options = Options { device, context: Some(i32::MAX as usize - 100), max_sequences: 1, ..Options::default() };
     let error = Model::load(fixture("llama/model.gguf"), &options).unwrap_err();
     assert!(matches!(error, Error::Backend(graph::Error::OutOfMemory { needed, free }) if needed > free), "{error}");
 }
 
-#[test]
-fn requests_wait_for_a_full_cache_and_none_fails() {
-    let options = Options { device: DeviceChoice::Cpu, context: Some(128), ..Options::default() };
+fn nothing_is_cut_silently_at_the_end_of_the_context(device: DeviceChoice) {
+    let model = load(device, Options { context: Some(70), ..Options::default() });
+    for (len, asked, made, finish) in [
+        (60, 0, 0, Finish::Length),
+        (60, 10, 10, Finish::Length),
+        (60, 11, 10, Finish::Context),
+        (69, usize::MAX, 1, Finish::Context),
+        (70, 5, 0, Finish::Context),
+    ] {
+        let mut tokens = model.generate(&prompt(0, len), &sampled(0, asked)).unwrap();
+        assert_eq!((tokens.by_ref().map(Result::unwrap).count(), tokens.finish()), (made, Some(finish)));
+    }
+    let error = model.generate(&prompt(0, 71), &sampled(0, 1)).unwrap_err();
+    assert!(matches!(error, Error::PromptTooLong { tokens: 71, context: 70 }));
+}
+
+fn requests_wait_for_a_full_cache_and_none_fails(device: DeviceChoice) {
+    let options = Options { device, context: Some(128), ..Options::default() };
     let one = castiron::inspect(fixture("llama/model.gguf"), &options, |_| ()).unwrap().memory.cache;
-    let model = load(DeviceChoice::Cpu, Options { cache_bytes: Some(one), ..options });
+    let model = load(device, Options { cache_bytes: Some(one), ..options });
     assert_eq!(model.limits().pages, 2);
     let settings = Settings { reuse_prefix: true, ..sampled(0, 100) };
     let requests: Vec<_> = (0..6).map(|seed| model.generate(&prompt(seed, 28), &settings).unwrap()).collect();
@@ -40,8 +63,7 @@ fn requests_wait_for_a_full_cache_and_none_fails() {
 }
 
 /// One large channel takes the whole range of its block of an 8-bit cache, so that type is never the default.
-#[test]
-fn the_default_cache_withstands_a_key_bias_of_500() {
+fn the_default_cache_withstands_a_key_bias_of_500(device: DeviceChoice) {
     let folder = copy_of("llama-spm/hf", |name, bytes| {
         if name.ends_with("k_proj.bias") {
             // In bf16, on the channel that RoPE turns slowest.
@@ -51,9 +73,7 @@ fn the_default_cache_withstands_a_key_bias_of_500() {
     });
     let tokens = prompt(1, 60);
     let divergence = |cache_type| {
-        let model =
-            Model::load(folder.path(), &Options { device: DeviceChoice::Cpu, cache_type, ..Options::default() })
-                .unwrap();
+        let model = Model::load(folder.path(), &Options { device, cache_type, ..Options::default() }).unwrap();
         let step = Step { spans: vec![Span::new(Input::Tokens(tokens.clone()), 0, vec![0], 60)], ..Step::default() };
         let exact =
             Reference.compile(model.graph(), &Limits::for_rows(60), &|_, _| ()).unwrap().run(&step).unwrap().values;

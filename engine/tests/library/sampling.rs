@@ -4,6 +4,12 @@ use castiron::{Constraint, ConstraintError, Prompt};
 
 use super::*;
 
+on_each_device!(
+    penalties_count_every_token_as_a_sampler_on_the_logits_does,
+    a_mask_applies_before_a_narrow_top_p,
+    a_constraint_that_fails_or_stalls_harms_only_its_own_request,
+);
+
 /// Allows the tokens that a function gives for the last one.
 struct Allow<F>(F);
 
@@ -14,7 +20,7 @@ impl<F: FnMut(Option<u32>) -> Result<Vec<u32>, ConstraintError> + Send + 'static
     }
 }
 
-pub fn penalties_count_every_token_as_a_sampler_on_the_logits_does(device: DeviceChoice) {
+fn penalties_count_every_token_as_a_sampler_on_the_logits_does(device: DeviceChoice) {
     let (model, start) = (load(device, Options::default()), prompt(4, 20));
     let settings = Settings {
         repetition_penalty: Some(1.3),
@@ -44,7 +50,7 @@ pub fn penalties_count_every_token_as_a_sampler_on_the_logits_does(device: Devic
     assert!(sequence.tokens().iter().filter(|&&token| token == 5).count() > 2);
 }
 
-pub fn a_mask_applies_before_a_narrow_top_p(device: DeviceChoice) {
+fn a_mask_applies_before_a_narrow_top_p(device: DeviceChoice) {
     let model = load(device, Options::default());
     let end = model.tokenizer().end_tokens()[0];
     let count_up =
@@ -57,9 +63,8 @@ pub fn a_mask_applies_before_a_narrow_top_p(device: DeviceChoice) {
     assert_eq!(free.map(Result::unwrap).collect::<Vec<_>>(), generate(&model, &[2], &sampled(2, 50)));
 }
 
-#[test]
-fn a_constraint_that_fails_or_stalls_harms_only_its_own_request() {
-    let model = load(DeviceChoice::Cpu, Options { max_sequences: 2, ..Options::default() });
+fn a_constraint_that_fails_or_stalls_harms_only_its_own_request(device: DeviceChoice) {
+    let model = load(device, Options { max_sequences: 2, ..Options::default() });
     let start = |then: Box<dyn Fn() -> Result<Vec<u32>, ConstraintError> + Send>| {
         let constraint = Allow(move |last: Option<u32>| last.map_or(Ok(vec![100]), |_| then()));
         model.generate_from(Prompt::from(vec![1]).constrained(constraint), &sampled(0, 2)).unwrap()

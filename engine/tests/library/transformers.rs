@@ -1,13 +1,8 @@
-//! Every family's tiny model against transformers, on the CPU and on a GPU if there is one.
+//! The tiny models against what transformers gives for them.
 
-use std::{
-    fs,
-    io::{self, Write},
-    path::Path,
-};
+use super::*;
 
-use castiron::{DeviceChoice, Model, Options, Settings};
-use serde_json::{Value, from_value};
+on_each_device!(every_family_gives_transformers_tokens, greedy_tokens_equal_transformers,);
 
 const TOLERANCE: f32 = 0.03;
 /// The CPU rounds the activations of quantized matrices to int8.
@@ -36,9 +31,9 @@ fn problem(path: &Path, options: &Options, tolerance: f32) -> Option<String> {
     Some(format!("{}: {problem}", path.display()))
 }
 
-fn assert_every_family_matches(device: DeviceChoice) {
+fn every_family_gives_transformers_tokens(device: DeviceChoice) {
     let mut problems = Vec::new();
-    for family in fs::read_dir(Path::new(env!("CARGO_MANIFEST_DIR")).join("../fixtures/families")).unwrap() {
+    for family in fs::read_dir(fixture("families")).unwrap() {
         let family = family.unwrap().path();
         let is_quantized = fs::read_to_string(family.join("hf/config.json")).unwrap().contains("quantization_config");
         let tolerance = if is_quantized && device == DeviceChoice::Cpu { QUANTIZED_CPU_TOLERANCE } else { TOLERANCE };
@@ -52,17 +47,30 @@ fn assert_every_family_matches(device: DeviceChoice) {
     assert!(problems.is_empty(), "{}", problems.join("\n"));
 }
 
-#[test]
-fn every_family_gives_transformers_tokens_on_the_cpu() {
-    assert_every_family_matches(DeviceChoice::Cpu);
+fn assert_matches(model: &Model, mut reply: Reply, expected: &Value, finish: Finish) {
+    let text = reply.text().unwrap();
+    let tokens = ids(reply.choices());
+    assert_eq!(reply.prompt_tokens(), from_value::<Vec<u32>>(expected["prompt_tokens"].clone()).unwrap());
+    assert_eq!(tokens, from_value::<Vec<u32>>(expected["tokens"].clone()).unwrap());
+    assert_eq!(text, model.tokenizer().decode(&tokens));
+    assert_eq!(reply.finish(), Some(finish));
+    for (choice, logprob) in reply.choices().iter().zip(from_value::<Vec<f32>>(expected["logprobs"].clone()).unwrap()) {
+        assert!((choice.logprob - logprob).abs() < 0.2, "{choice:?} against {logprob}");
+    }
 }
 
-#[test]
-fn every_family_gives_transformers_tokens_on_a_gpu() {
-    let mut usable = castiron::devices().unwrap().into_iter().filter(|device| device.problem.is_none());
-    match usable.find(|device| device.id != DeviceChoice::Cpu) {
-        Some(gpu) => assert_every_family_matches(gpu.id),
-        // The test harness would hide what `eprintln!` writes.
-        None => io::stderr().write_all(b"SKIPPED every family on a GPU: no usable GPU\n").unwrap(),
+fn greedy_tokens_equal_transformers(device: DeviceChoice) {
+    for name in ["llama", "llama-spm"] {
+        let expected: Value = serde_json::from_slice(&fs::read(fixture(name).join("expected.json")).unwrap()).unwrap();
+        let text = |case: &str| expected[case]["prompt"].as_str().unwrap();
+        for (file, quantize) in [("model.gguf", None), ("hf", None), ("hf", Some(WeightType::Q8_0))] {
+            let options = Options { device, quantize, batch: Some(32), ..Options::default() };
+            let (model, greedy) = (Model::load(fixture(name).join(file), &options).unwrap(), Settings::greedy(16));
+            assert_matches(&model, model.complete(text("raw"), &greedy).unwrap(), &expected["raw"], Finish::Length);
+            for (case, finish) in [("chat", Finish::Length), ("stop", Finish::Stop)] {
+                let reply = model.chat(&[Message::user(text(case))], &greedy).unwrap();
+                assert_matches(&model, reply, &expected[case], finish);
+            }
+        }
     }
 }

@@ -1,43 +1,10 @@
-//! Stop strings, grammars, events and the examples, on the tiny model.
+//! Stop strings, thinking and events.
 
-mod examples;
-mod grammars;
-
-use std::{fs, path::Path};
-
-use castiron::{DeviceChoice, Error, Event, Finish, Message, Model, Options, Settings};
-use serde_json::{Value, json};
-
-/// The ids of two ordinary added tokens in a model from [`edited`].
-const THINK: u32 = 319;
-const SPARE: u32 = 317;
-
-fn load(path: impl AsRef<Path>) -> Model {
-    let path = Path::new(env!("CARGO_MANIFEST_DIR")).join("../fixtures").join(path);
-    Model::load(path, &Options { device: DeviceChoice::Cpu, context: Some(1024), ..Options::default() }).unwrap()
-}
-
-/// The model with [`SPARE`] spelling this text, and a template that mentions these markers and ends with `opening`.
-fn edited(spare: &str, markers: &str, opening: &str) -> Model {
-    let (original, folder) =
-        (Path::new(env!("CARGO_MANIFEST_DIR")).join("../fixtures/llama/hf"), tempfile::tempdir().unwrap());
-    for name in ["config.json", "model.safetensors", "tokenizer_config.json"] {
-        fs::copy(original.join(name), folder.path().join(name)).unwrap();
-    }
-    let mut tokenizer: Value = serde_json::from_slice(&fs::read(original.join("tokenizer.json")).unwrap()).unwrap();
-    let token = &mut tokenizer["added_tokens"][2];
-    (token["content"], token["special"]) = (spare.into(), false.into());
-    fs::write(folder.path().join("tokenizer.json"), tokenizer.to_string()).unwrap();
-    let turns = "{{ tools | length if tools }}{% for m in messages %}{{ m.role }}: {{ m.content }};{% endfor %}";
-    fs::write(folder.path().join("chat_template.jinja"), format!("{{# {markers} #}}{turns}{opening}")).unwrap();
-    let model = load(folder.path());
-    model.chat_template().unwrap();
-    model
-}
+use super::*;
 
 #[test]
 fn a_stop_that_spans_tokens_ends_the_text_before_it() {
-    let model = load("llama/model.gguf");
+    let model = load(DeviceChoice::Cpu, Options::default());
     let letters = (0..315).filter(|&token| !model.tokenizer().token_bytes(token).is_ascii());
     let settings = Settings {
         logit_bias: letters.map(|token| (token, -100.0)).collect(),
@@ -59,7 +26,7 @@ fn a_stop_that_spans_tokens_ends_the_text_before_it() {
 
 #[test]
 fn stops_that_cannot_apply_are_refused() {
-    let (model, stop) = (load("llama/model.gguf"), |stop| Settings { stop, ..Settings::default() });
+    let (model, stop) = (load(DeviceChoice::Cpu, Options::default()), |stop| Settings { stop, ..Settings::default() });
     for stops in [vec![String::new()], vec!["a".repeat(1025)], vec!["a".into(); 65]] {
         assert!(matches!(model.complete("the", &stop(stops)), Err(Error::Option(_))));
     }
@@ -68,7 +35,7 @@ fn stops_that_cannot_apply_are_refused() {
 
 #[test]
 fn a_conversation_keeps_thinking_apart_from_the_answer() {
-    let model = edited("hot</think>iron", "</think>", "<think>\n");
+    let model = edited(DeviceChoice::Cpu, "hot</think>iron", "</think>", "<think>\n");
     let settings = Settings { logit_bias: [(SPARE, 100.0)].into(), ..Settings::greedy(1) };
     let mut chat = model.conversation();
     let events: Vec<_> = chat.say("a", &settings).unwrap().events().map(Result::unwrap).collect();
@@ -83,9 +50,9 @@ fn a_conversation_keeps_thinking_apart_from_the_answer() {
 #[cfg(feature = "stream")]
 #[test]
 fn events_come_as_a_stream_too() {
-    use std::{pin::Pin, task, thread};
+    use std::{pin::Pin, task};
 
-    let model = edited("hot</think>iron", "</think>", "<think>\n");
+    let model = edited(DeviceChoice::Cpu, "hot</think>iron", "</think>", "<think>\n");
     let settings = Settings { logit_bias: [(SPARE, 100.0)].into(), stop: vec!["on".into()], ..Settings::greedy(9) };
     let (mut stream, mut events) =
         (model.chat(&[Message::user("a")], &settings).unwrap().events().into_stream(), Vec::new());

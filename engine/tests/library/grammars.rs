@@ -1,8 +1,15 @@
 //! The tiny models have random weights, so all the form in their answers comes from the masks.
 
-use castiron::{Grammar, Reply};
+use castiron::Grammar;
 
 use super::*;
+
+on_each_device!(
+    answers_match_each_kind_of_grammar,
+    the_mask_applies_before_narrow_sampling,
+    a_grammar_waits_for_the_thinking,
+    a_constrained_request_and_a_free_one_do_not_change_each_other,
+);
 
 fn following(grammar: Grammar, seed: u64) -> Settings {
     Settings {
@@ -25,8 +32,7 @@ fn answer(model: &Model, settings: &Settings) -> String {
     text
 }
 
-#[test]
-fn answers_match_each_kind_of_grammar() {
+fn answers_match_each_kind_of_grammar(device: DeviceChoice) {
     let schema = json!({
         "$defs": {"metal": {"enum": ["tin", "étain 🔥"]}},
         "type": "object",
@@ -35,7 +41,7 @@ fn answers_match_each_kind_of_grammar() {
         "additionalProperties": false,
     });
     let lark = "start: sum\nsum: DIGIT | \"(\" DIGIT \"+\" DIGIT \")\"\nDIGIT: /[1-3]/";
-    for model in ["llama/model.gguf", "llama-spm/model.gguf"].map(load) {
+    for model in ["llama/model.gguf", "llama-spm/model.gguf"].map(|path| load_from(&fixture(path), device)) {
         for seed in 0..4 {
             let text = answer(&model, &following(Grammar::JsonSchema(schema.clone()), seed));
             let found: Value = serde_json::from_str(&text).unwrap();
@@ -51,9 +57,8 @@ fn answers_match_each_kind_of_grammar() {
     }
 }
 
-#[test]
-fn the_mask_applies_before_narrow_sampling() {
-    let (model, grammar) = (load("llama/model.gguf"), || following(Grammar::Regex("yes|no".into()), 1));
+fn the_mask_applies_before_narrow_sampling(device: DeviceChoice) {
+    let (model, grammar) = (load(device, Options::default()), || following(Grammar::Regex("yes|no".into()), 1));
     for settings in [
         Settings { top_p: Some(0.001), ..grammar() },
         Settings { top_k: Some(2), min_p: Some(0.99), ..grammar() },
@@ -63,10 +68,9 @@ fn the_mask_applies_before_narrow_sampling() {
     }
 }
 
-#[test]
-fn a_grammar_waits_for_the_thinking() {
+fn a_grammar_waits_for_the_thinking(device: DeviceChoice) {
     for opening in ["", "<think>\n"] {
-        let (model, mut thought) = (edited("</think>", "</think>", opening), 0);
+        let (model, mut thought) = (edited(device, "</think>", "</think>", opening), 0);
         for seed in 0..6 {
             // It would like to end at once, which the mask forbids until there is an answer.
             let logit_bias = [(THINK, if opening.is_empty() { 6.0 } else { 0.0 }), (SPARE, 7.0), (318, 100.0)].into();
@@ -80,9 +84,8 @@ fn a_grammar_waits_for_the_thinking() {
     }
 }
 
-#[test]
-fn a_constrained_request_and_a_free_one_do_not_change_each_other() {
-    let model = load("llama/model.gguf");
+fn a_constrained_request_and_a_free_one_do_not_change_each_other(device: DeviceChoice) {
+    let model = load(device, Options::default());
     let bound = following(Grammar::Regex("[a-z]{30}".into()), 1);
     let both = [Settings { grammar: None, max_tokens: Some(30), ..bound.clone() }, bound];
     let read = |mut reply: Reply| reply.text().map(|_| reply.choices().to_vec()).unwrap();
@@ -92,7 +95,7 @@ fn a_constrained_request_and_a_free_one_do_not_change_each_other() {
 
 #[test]
 fn a_faulty_or_endless_grammar_is_refused_in_a_line() {
-    let model = load("llama/model.gguf");
+    let model = load(DeviceChoice::Cpu, Options::default());
     for (grammar, part) in [
         (Grammar::Regex("(a".into()), "unclosed group"),
         (Grammar::Regex("a".repeat(2 << 20)), "limit"),
@@ -113,7 +116,7 @@ fn a_faulty_or_endless_grammar_is_refused_in_a_line() {
 
 #[test]
 fn a_long_chain_of_references_does_not_overflow_the_stack() {
-    let (model, links) = (load("llama/model.gguf"), 5000);
+    let (model, links) = (load(DeviceChoice::Cpu, Options::default()), 5000);
     let chain = |name: &str| String::from_iter((0..links).map(|link| format!("{name}{link}:{name}{}\n", link + 1)));
     let lark = |name| Grammar::Lark(format!("start: {name}0\n{}{name}{links}: \"7\"", chain(name)));
     let link = |link: usize| (link.to_string(), json!({"$ref": format!("#/$defs/{}", link + 1)}));

@@ -15,7 +15,8 @@ use super::*;
 
 #[test]
 fn streaming_and_threads_give_the_same_answers() {
-    let (model, prompts) = (load("llama/model.gguf"), ["the furnace", "sand", "iron"].map(String::from));
+    let (model, prompts) =
+        (load(DeviceChoice::Cpu, Options::default()), ["the furnace", "sand", "iron"].map(String::from));
     let settings = Settings { reuse_prefix: false, ..Settings::greedy(12) };
     for (prompt, answer) in prompts.iter().zip(threads::run(&model, &prompts, &settings).unwrap()) {
         let mut streamed = Vec::new();
@@ -27,8 +28,12 @@ fn streaming_and_threads_give_the_same_answers() {
 #[test]
 fn a_tool_is_called_and_its_result_goes_back() {
     // Random weights write no call, so one token is made to spell it.
-    let model =
-        edited(r#"<tool_call>{"name": "melting_point", "arguments": {"metal": "Tin"}}</tool_call>"#, "<tool_call>", "");
+    let model = edited(
+        DeviceChoice::Cpu,
+        r#"<tool_call>{"name": "melting_point", "arguments": {"metal": "Tin"}}</tool_call>"#,
+        "<tool_call>",
+        "",
+    );
     let settings = Settings { logit_bias: [(SPARE, 100.0)].into(), ..Settings::greedy(1) };
     let turns = json!(tool::run(&model, "When does tin melt?", &settings).unwrap());
     assert_eq!((&turns[1]["content"], &turns[2]["content"]), (&json!(""), &json!("232 °C")));
@@ -38,6 +43,6 @@ fn a_tool_is_called_and_its_result_goes_back() {
 
 #[test]
 fn even_random_weights_fill_the_struct() {
-    let alloy = typed_json::run(&load("llama/model.gguf"), "bronze").unwrap();
+    let alloy = typed_json::run(&load(DeviceChoice::Cpu, Options::default()), "bronze").unwrap();
     assert!(alloy.elements.len() <= 4 && alloy.melting_point <= 4000, "{alloy:?}");
 }
