@@ -77,10 +77,7 @@ fn serve(mut plan: Box<dyn Plan>, mut scheduler: Scheduler, inbox: &Receiver<Opt
         };
         for command in awaited.into_iter().chain(inbox.try_iter()) {
             let Some(command) = command else {
-                while scheduler.is_busy() {
-                    scheduler.finish(plan.wait());
-                }
-                return;
+                return drain(&mut *plan, &mut scheduler);
             };
             scheduler.handle(command);
         }
@@ -89,12 +86,122 @@ fn serve(mut plan: Box<dyn Plan>, mut scheduler: Scheduler, inbox: &Receiver<Opt
             continue;
         }
         match scheduler.next_step() {
-            Some(step) => plan.submit(&step).unwrap_or_else(|error| scheduler.refuse(&error)),
+            Some(step) => {
+                if let Err(error) = plan.submit(&step) {
+                    scheduler.refuse(&error);
+                    // The step may have run in part, so the next must not take its tokens from the device.
+                    drain(&mut *plan, &mut scheduler);
+                }
+            }
             None if scheduler.is_busy() => {
                 scheduler.finish(plan.wait());
                 finished = Instant::now();
             }
             None => idle = true,
         }
+    }
+}
+
+fn drain(plan: &mut dyn Plan, scheduler: &mut Scheduler) {
+    while scheduler.is_busy() {
+        scheduler.finish(plan.wait());
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::VecDeque;
+
+    use castiron_graph::{self as graph, Choice, Input, Step, StepOutput};
+
+    use super::*;
+    use crate::{
+        events::{self, Event, Receiver},
+        scheduler::{Generation, Goal, Order, Reuse},
+    };
+
+    const REQUESTS: u64 = 40;
+
+    /// A device whose every call first asks `fault`, with the number of steps so far and whether it is to submit one.
+    struct Faulty<F> {
+        fault: F,
+        steps: usize,
+        outputs: VecDeque<usize>,
+        was_refused: bool,
+    }
+
+    impl<F: FnMut(usize, bool) -> graph::Result<()> + Send> Plan for Faulty<F> {
+        fn submit(&mut self, step: &Step) -> graph::Result<()> {
+            assert!(!self.was_refused || step.spans.iter().all(|span| !matches!(span.input, Input::Chosen(_))));
+            self.steps += 1;
+            let result = (self.fault)(self.steps, true);
+            self.was_refused = result.is_err();
+            result.map(|()| self.outputs.push_back(step.spans.iter().map(|span| span.outputs).sum()))
+        }
+
+        fn wait(&mut self) -> graph::Result<StepOutput> {
+            let outputs = self.outputs.pop_front().unwrap();
+            let (choices, likeliest) = (vec![Choice { token: 1, logprob: 0.0 }; outputs], vec![Vec::new(); outputs]);
+            (self.fault)(self.steps, false).map(|()| StepOutput { choices, likeliest, values: Vec::new() })
+        }
+
+        fn time(&mut self, _: &Step, _: usize) -> graph::Result<Duration> {
+            unreachable!()
+        }
+    }
+
+    /// How each of many requests ends, four of which run at a time. The last starts once the others have ended.
+    fn endings(mut fault: impl FnMut(usize, bool) -> graph::Result<()> + Send + 'static) -> Vec<String> {
+        let (open, gate) = mpsc::channel::<()>();
+        let fault = move |steps, is_submit| {
+            let _ = gate.recv();
+            fault(steps, is_submit)
+        };
+        let plan = Box::new(Faulty { fault, steps: 0, outputs: VecDeque::new(), was_refused: false });
+        let limits = Limits { sequences: 4, pages: 4, ..Limits::for_rows(64) };
+        let worker = Worker::start(plan, limits, Layers { paged: true, ..Layers::default() }).unwrap();
+        let start = |id| {
+            let (events, receiver) = events::channel();
+            let goal = Goal::Generate(Generation { count: 9, ..Generation::default() });
+            worker.commands().send(Command::Run(Order { id, tokens: vec![1, 2], reuse: Reuse::Nothing, goal, events }));
+            receiver
+        };
+        let ending = |events: Receiver| loop {
+            match events.wait() {
+                Ok(Event::Done(_)) => break "done".into(),
+                Ok(_) => {}
+                Err(error) => break error.to_string(),
+            }
+        };
+        let requests = Vec::from_iter((1..REQUESTS).map(start));
+        drop(open);
+        requests.into_iter().chain([REQUESTS].into_iter().map(start)).map(ending).collect()
+    }
+
+    fn fail_if(is_failing: bool) -> graph::Result<()> {
+        if is_failing { Err(graph::Error::OutOfMemory { needed: 2, free: 1 }) } else { Ok(()) }
+    }
+
+    #[test]
+    fn a_device_that_fails_for_good_gives_every_request_its_error() {
+        for at_submit in [true, false] {
+            let endings = endings(move |steps, is_submit| fail_if(steps > 5 && is_submit == at_submit));
+            assert_eq!(endings, vec![fail_if(true).unwrap_err().to_string(); REQUESTS as usize]);
+        }
+    }
+
+    #[test]
+    fn one_failed_launch_ends_only_the_requests_in_its_step() {
+        for step in 1..30 {
+            let endings = endings(move |steps, is_submit| fail_if(steps == step && is_submit));
+            let failed = Vec::from_iter(endings.iter().filter(|ending| *ending != "done"));
+            assert!((1..=4).contains(&failed.len()) && failed.iter().all(|error| error.contains("device memory")));
+        }
+    }
+
+    #[test]
+    fn a_panic_in_a_step_is_an_error_for_every_request() {
+        let endings = endings(|steps, _| if steps < 6 { Ok(()) } else { panic!("on purpose") });
+        assert_eq!(endings, vec![Error::Stopped.to_string(); REQUESTS as usize]);
     }
 }

@@ -154,6 +154,11 @@ impl Cache {
     }
 
     #[cfg(test)]
+    pub fn histories(&self) -> impl Iterator<Item = &History> {
+        self.kept.iter().map(|kept| &kept.history)
+    }
+
+    #[cfg(test)]
     pub fn free(&self) -> [usize; 3] {
         [&self.pages, &self.window_pages, &self.states].map(Pool::free)
     }

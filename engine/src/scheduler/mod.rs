@@ -17,11 +17,16 @@ mod pool;
 #[cfg(test)]
 mod tests;
 
-use std::{collections::VecDeque, mem, time::Instant};
+use std::{
+    collections::{BTreeMap, VecDeque},
+    mem,
+    time::Instant,
+};
 
 use cache::Cache;
 pub(crate) use cache::common_len;
 use castiron_graph::{EXACT_ROWS, Error, Limits, PAGE_POSITIONS, Readback, Result, Step, StepOutput};
+use history::History;
 pub(crate) use history::Layers;
 use job::{Job, Mask};
 pub(crate) use order::{Command, Generation, Goal, Marks, Order, Reuse};
@@ -59,7 +64,7 @@ pub(crate) struct Scheduler {
     layers: Layers,
     cache: Cache,
     /// By id, which is oldest first.
-    waiting: VecDeque<Job>,
+    waiting: BTreeMap<u64, Job>,
     /// Oldest first, and at most `limits.sequences`.
     running: Vec<Job>,
     in_flight: VecDeque<Vec<Ticket>>,
@@ -67,6 +72,8 @@ pub(crate) struct Scheduler {
     prompt_rows: usize,
     /// A job found no pages, so newcomers must not take those that come free.
     starved: bool,
+    /// A waiting job whose pages do not fit until another ends, so that the cache is not searched for it at each step.
+    turned_away: Option<u64>,
 }
 
 impl Scheduler {
@@ -75,23 +82,22 @@ impl Scheduler {
             cache: Cache::new(&limits, layers),
             limits,
             layers,
-            waiting: VecDeque::new(),
+            waiting: BTreeMap::new(),
             running: Vec::new(),
             in_flight: VecDeque::new(),
             prompt_rows: 0,
             starved: false,
+            turned_away: None,
         }
     }
 
     pub fn handle(&mut self, command: Command) {
         match command {
-            Command::Run(order) => {
-                self.waiting.insert(self.waiting.partition_point(|job| job.id() < order.id), Job::new(order));
-            }
+            Command::Run(order) => _ = self.waiting.insert(order.id, Job::new(order)),
             Command::Mask { job, mask } => self.job_mut(job).map_or((), |job| job.set_mask(mask)),
             Command::Cancel { job: id } => {
                 let done = Event::Done(Some(Finish::Cancelled));
-                match self.waiting.binary_search_by_key(&id, Job::id).ok().and_then(|at| self.waiting.remove(at)) {
+                match self.waiting.remove(&id) {
                     Some(job) => job.send(Ok(done)),
                     None => self.retire(id, done),
                 }
@@ -168,6 +174,7 @@ impl Scheduler {
         let is_hit = |job: &mut Job| job.is_borrowing || tickets.iter().any(|ticket| ticket.job == job.id());
         self.running.extract_if(.., is_hit).for_each(|job| job.send(Err(error.clone().into())));
         self.cache.clear();
+        self.turned_away = None;
     }
 
     fn job_mut(&mut self, id: u64) -> Option<&mut Job> {
@@ -179,6 +186,7 @@ impl Scheduler {
             let job = self.running.remove(index);
             tracing::debug!(request = id, tokens = job.tokens().len(), ?ending, "ended");
             self.cache.keep(&job, job.worth_keeping());
+            self.turned_away = None;
             job.send(Ok(ending));
         }
     }
@@ -187,15 +195,16 @@ impl Scheduler {
     fn admit(&mut self) {
         while self.running.len() < self.limits.sequences {
             let is_free = |job: &Job| job.owner().is_none() || self.running.iter().all(|j| j.owner() != job.owner());
-            let Some(index) = self.waiting.iter().position(is_free) else { return };
-            if !self.is_due(&self.waiting[index]) {
+            let Some(next) = self.waiting.values().find(|job| is_free(job)) else { return };
+            if self.turned_away == Some(next.id()) || !self.is_due(next) {
                 return;
             }
-            let found = self.cache.find(&self.waiting[index], &self.running);
-            if !self.can_hold(&self.waiting[index], found.history.len) {
+            let found = self.cache.find(next, &self.running);
+            if !self.can_hold(next, &found.history, 0) {
+                self.turned_away = Some(next.id());
                 return;
             }
-            let Some(mut job) = self.waiting.remove(index) else { return };
+            let Some(mut job) = self.waiting.remove(&next.id()) else { return };
             tracing::debug!(request = job.id(), tokens = job.tokens().len(), reused = found.history.len, "started");
             self.cache.claim(&found);
             job.begin(found.history, found.fork);
@@ -218,12 +227,18 @@ impl Scheduler {
         })
     }
 
-    /// Whether every job could still end if this one held `positions`. A shared page counts for each that holds it.
-    fn can_hold(&self, job: &Job, positions: usize) -> bool {
-        let claim = |job: &Job, held| Claim { held, most: self.cache.pages_for(job.most_positions()) };
-        let others = self.running.iter().filter(|other| other.id() != job.id());
-        let claims = others.map(|other| claim(other, other.history.pages.held.len()));
-        pool::is_safe(self.limits.pages, claims.chain([claim(job, self.cache.pages_for(positions))]).collect())
+    /// Whether every job could still end if this one held `history`, grown to `positions`.
+    fn can_hold(&self, job: &Job, history: &History, positions: usize) -> bool {
+        let others = self.running.iter().filter(|other| other.id() != job.id()).map(|other| (other, &other.history, 0));
+        let claims = others.chain([(job, history, positions)]).map(|(job, history, positions)| {
+            let may_start_again = !history.long && self.layers.is_long(job.most_positions());
+            Claim {
+                lasting: if may_start_again { &[] } else { &history.pages.held },
+                held: history.pages.held.len().max(self.cache.pages_for(positions)),
+                most: self.cache.pages_for(job.most_positions()),
+            }
+        });
+        pool::is_safe(self.limits.pages, claims.collect())
     }
 
     /// A step of every decoding job, or else of the oldest prompt's next chunk.
@@ -297,7 +312,8 @@ impl Scheduler {
     /// Adds a job's rows before position `end`, unless it must wait for memory.
     fn add_span(&mut self, index: usize, end: usize, batch: &mut Batch) -> bool {
         let job = &self.running[index];
-        let may_grow = self.cache.pages_for(end) <= job.history.pages.held.len() || self.can_hold(job, end);
+        let may_grow =
+            self.cache.pages_for(end) <= job.history.pages.held.len() || self.can_hold(job, &job.history, end);
         let (owner, job) = (job.owner(), &mut self.running[index]);
         let state = may_grow.then(|| self.cache.grow(&mut job.history, end, owner, &mut batch.states_read));
         let Some(state) = state.flatten() else {

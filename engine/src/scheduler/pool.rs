@@ -2,7 +2,7 @@
 //!
 //! Steps run in order, so one may be given out while a step that uses it is still in flight.
 
-use std::{cell::RefCell, rc::Rc};
+use std::{cell::RefCell, cmp::Reverse, mem, rc::Rc};
 
 /// A stack, so that memory already touched is used again first.
 type Free = Rc<RefCell<Vec<u32>>>;
@@ -50,19 +50,24 @@ impl Drop for Leased {
 }
 
 /// A job's share of the pool of pages.
-#[derive(Clone, Copy, Debug)]
-pub(super) struct Claim {
-    /// Pages that it has.
+pub(super) struct Claim<'a> {
+    /// Pages that it has until it ends, and that others may have too.
+    pub lasting: &'a [Lease],
+    /// How many it has, with those.
     pub held: usize,
-    /// Pages that it may come to have.
+    /// How many it may come to have.
     pub most: usize,
 }
 
 /// Whether every claim could run to its end, one after another (the banker's algorithm). So jobs share the pool by
 /// what they use, yet none is ever evicted or stuck.
 pub(super) fn is_safe(pages: usize, mut claims: Vec<Claim>) -> bool {
-    claims.sort_unstable_by_key(|claim| claim.most - claim.held);
-    let finish = |free: usize, claim: &Claim| (claim.most - claim.held <= free).then_some(free + claim.held);
-    let free = pages.checked_sub(claims.iter().map(|claim| claim.held).sum());
-    free.and_then(|free| claims.iter().try_fold(free, finish)).is_some()
+    // The one that lacks most ends last, and each must fit beside what those after it hold.
+    claims.sort_unstable_by_key(|claim| Reverse(claim.most - claim.held));
+    let (mut is_counted, mut held) = (vec![false; pages], 0);
+    claims.iter().all(|claim| {
+        let counted = claim.lasting.iter().filter(|page| mem::replace(&mut is_counted[page.index() as usize], true));
+        held += claim.held - counted.count();
+        held + (claim.most - claim.held) <= pages
+    })
 }

@@ -1,5 +1,6 @@
 //! The scheduler alone.
 
+mod accounting;
 mod prefixes;
 mod rig;
 

@@ -63,44 +63,12 @@ fn a_point_is_kept_where_two_prompts_parted() {
 }
 
 #[test]
-fn any_mix_of_forks_turns_and_cancellations_gives_the_solo_results() {
-    let mut seed = 1u64;
-    let mut below = |bound: usize| {
-        seed = seed.wrapping_mul(6_364_136_223_846_793_005).wrapping_add(1);
-        (seed >> 33) as usize % bound
-    };
-    for (layers, (jobs, pages, spare)) in
-        MODELS.into_iter().flat_map(|all| [(all, (3, 6, 0)), (all, (4, 20, 5)), (all, (18, 60, 1))])
-    {
-        let (mut rig, mut texts, mut requests) = (Rig::of(layers, jobs, pages, spare), vec![prompt(0, 70)], Vec::new());
-        for id in 0..120 {
-            let mut turns = texts[texts.len() - 1 - below(texts.len().min(6))].clone();
-            turns.truncate(
-                [turns.len(), 1 + below(turns.len())][usize::from(below(4) == 0 || turns.len() > 220)].min(220),
-            );
-            turns.extend(prompt(id as u32, below(3) * below(20)));
-            let is_repetitive = below(3) == 0;
-            let tokens = [&turns[..], &[if is_repetitive { REPETITIVE } else { 5 }]].concat();
-            let (count, marks) = (1 + below(60), Marks { shared: turns.len().min(64) / 64 * 64, turn: turns.len() });
-            let (expected, events) =
-                (continuation(&tokens, count), rig.start(&tokens, Reuse::Any(marks), generation(count, &[])));
-            texts.extend([turns, [&tokens[..], &expected].concat()]);
-            (0..below(70) / if jobs > 16 { 30 } else { 1 }).for_each(|_| _ = rig.turn());
-            match below(5) {
-                0 => rig.scheduler.handle(Command::Cancel { job: id }),
-                _ => requests.push((events, expected)),
-            }
-        }
-        rig.run();
-        let mut reused = 0;
-        for (events, expected) in requests {
-            let (count, tokens) = outcome(&events);
-            assert_eq!(tokens, expected);
-            reused += count;
-        }
-        assert!(reused > 0 || spare == 0);
-        rig.assert_all_is_free();
-    }
+fn a_page_that_requests_share_takes_its_room_once() {
+    let mut rig = Rig::new(4, 2 + 4);
+    let requests = [1, 2, 3, 4].map(|seed| ask(&mut rig, &[prompt(0, 128), prompt(seed, 5)].concat(), 50));
+    rig.run();
+    assert_eq!(rig.widest_step(), 4);
+    requests.into_iter().for_each(|(expected, events)| assert_eq!(results(&events), expected));
 }
 
 #[test]

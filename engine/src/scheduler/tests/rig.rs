@@ -50,12 +50,16 @@ pub fn outcome(events: &Events) -> (usize, Vec<u32>) {
     let mut events: VecDeque<_> = received(events).map(Result::unwrap).collect();
     assert!(matches!(events.pop_back(), Some(Event::Done(_))), "the job has not ended");
     let Some(Event::Started { reused }) = events.pop_front() else { panic!("the job has not started") };
-    let tokens = events.into_iter().flat_map(|event| match event {
+    (reused, events.into_iter().flat_map(tokens_in).collect())
+}
+
+/// The device's logits are the token that it would choose.
+pub fn tokens_in(event: Event) -> Vec<u32> {
+    match event {
         Event::Token(token) => vec![token.choice.token],
         Event::Logits(values) => values.into_iter().map(|value| value as u32).collect(),
-        other => panic!("{other:?} came in the middle"),
-    });
-    (reused, tokens.collect())
+        Event::Started { .. } | Event::Done(_) => Vec::new(),
+    }
 }
 
 pub fn results(events: &Events) -> Vec<u32> {
@@ -199,6 +203,19 @@ impl Rig {
     /// The rows that have been computed since this was last asked.
     pub fn rows_computed(&mut self) -> usize {
         self.steps.drain(..).flat_map(|step| step.spans).map(|span| span.input.rows(1)).sum()
+    }
+
+    /// Each page and slot is either free or held by some history.
+    pub fn assert_books_balance(&self) {
+        let Scheduler { limits, cache, running, .. } = &self.scheduler;
+        let histories = || running.iter().map(|job| &job.history).chain(cache.histories());
+        let held = |leases: &mut dyn Iterator<Item = &Lease>| leases.map(Lease::index).collect::<HashSet<_>>().len();
+        let [pages, window_pages, states] = cache.free();
+        assert_eq!(pages + held(&mut histories().flat_map(|history| &history.pages.held)), limits.pages);
+        assert_eq!(window_pages + held(&mut histories().flat_map(|all| &all.window_pages.held)), limits.window_pages);
+        // A job that guesses may hold one more, to go back to.
+        let unseen = limits.states - states - held(&mut histories().flat_map(|history| &history.state));
+        assert!(unseen <= running.iter().filter(|job| job.needs_results()).count());
     }
 
     pub fn assert_all_is_free(&mut self) {
