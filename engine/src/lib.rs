@@ -37,6 +37,7 @@ mod request;
 mod scheduler;
 mod sequence;
 mod settings;
+mod setup;
 mod sizing;
 mod source;
 #[cfg(feature = "stream")]
