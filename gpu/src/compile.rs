@@ -5,7 +5,7 @@ use std::{
     fs,
     io::{self, Write},
     path::{Path, PathBuf},
-    sync::{Arc, Mutex, OnceLock, PoisonError},
+    sync::{Arc, Mutex, MutexGuard, PoisonError},
 };
 
 use castiron_graph::{CacheType, Error, Graph, Result};
@@ -32,7 +32,7 @@ pub struct KernelCache {
     sources: Sources,
     folder: Option<PathBuf>,
     common_hash: Xxh3,
-    loaded: Mutex<HashMap<Kernel, Arc<OnceLock<Result<Loaded>>>>>,
+    loaded: Mutex<HashMap<Kernel, Arc<Mutex<Option<Loaded>>>>>,
 }
 
 impl KernelCache {
@@ -70,23 +70,29 @@ impl KernelCache {
     /// Loads the kernels in parallel. All calls must name one device.
     pub fn load(&self, driver: &dyn Driver, kernels: &[Kernel]) -> Result<Vec<Loaded>> {
         let load = |kernel: &Kernel| {
-            let entry =
-                self.loaded.lock().unwrap_or_else(PoisonError::into_inner).entry(kernel.clone()).or_default().clone();
-            entry.get_or_init(|| self.load_anew(driver, kernel).map(Arc::new)).clone()
+            let entry = lock(&self.loaded).entry(kernel.clone()).or_default().clone();
+            // A failure is not kept, as the device may have more memory next time.
+            match &mut *lock(&entry) {
+                Some(loaded) => Ok(Arc::clone(loaded)),
+                absent => {
+                    let function = self.load_anew(kernel, |binary| driver.load(binary, kernel.name()))?;
+                    Ok(Arc::clone(absent.insert(Arc::new(function))))
+                }
+            }
         };
         kernels.par_iter().with_max_len(1).map(load).collect()
     }
 
-    fn load_anew(&self, driver: &dyn Driver, kernel: &Kernel) -> Result<Handle<Function>> {
+    fn load_anew<T>(&self, kernel: &Kernel, load: impl Fn(&[u8]) -> Result<T>) -> Result<T> {
         // A driver refuses what a newer compiler cached.
-        if let Some(function) = self.read(kernel).and_then(|binary| driver.load(&binary, kernel.name()).ok()) {
+        if let Some(function) = self.read(kernel).and_then(|binary| load(&binary).ok()) {
             return Ok(function);
         }
         let binary = self.compiler.compile(kernel, &self.sources)?;
         if let Err(error) = self.write(kernel, &binary) {
             tracing::warn!("cannot cache the kernel {}: {error}", kernel.name());
         }
-        driver.load(&binary, kernel.name())
+        load(&binary)
     }
 
     fn path(&self, folder: &Path, kernel: &Kernel) -> PathBuf {
@@ -111,5 +117,91 @@ impl KernelCache {
         file.write_all(&xxh3_64(binary).to_le_bytes())?;
         file.persist(self.path(folder, kernel))?;
         Ok(())
+    }
+}
+
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+#[cfg(test)]
+mod tests {
+    use std::{
+        sync::atomic::{AtomicBool, Ordering::Relaxed},
+        thread,
+    };
+
+    use super::*;
+
+    /// Its binary is the kernel's text, many times over.
+    struct Echo(Arc<AtomicBool>);
+
+    impl Compiler for Echo {
+        fn options(&self) -> Vec<String> {
+            Vec::new()
+        }
+
+        fn compile(&self, kernel: &Kernel, _: &Sources) -> Result<Vec<u8>> {
+            self.0.store(true, Relaxed);
+            Ok(kernel.text().repeat(2000).into())
+        }
+    }
+
+    /// Loads a kernel as a new process would, and says whether it had to be compiled.
+    fn compiles(folder: &Path, driver_refuses_cached: bool) -> bool {
+        let (has_compiled, kernel) = (Arc::new(AtomicBool::new(false)), Kernel::new("copy"));
+        let sources = Sources::new(&include_dir::Dir::new("", &[]), "");
+        let cache = KernelCache::new(Box::new(Echo(has_compiled.clone())), sources, Some(folder.into()));
+        let load = |binary: &[u8]| match driver_refuses_cached && !has_compiled.load(Relaxed) {
+            true => Err(Error::Device("too new".into())),
+            false => Ok(binary == kernel.text().repeat(2000).as_bytes()),
+        };
+        assert!(cache.load_anew(&kernel, load).unwrap());
+        has_compiled.load(Relaxed)
+    }
+
+    fn only_file(folder: &Path) -> PathBuf {
+        let [file] = Vec::from_iter(fs::read_dir(folder).unwrap()).try_into().unwrap();
+        file.unwrap().path()
+    }
+
+    #[test]
+    fn a_damaged_or_refused_binary_is_compiled_once_more() {
+        let folder = tempfile::tempdir().unwrap();
+        let twice = |is_refused| [compiles(folder.path(), is_refused), compiles(folder.path(), false)];
+        assert_eq!([twice(false), twice(true)], [[true, false]; 2]);
+        let file = only_file(folder.path());
+        let whole = fs::read(&file).unwrap();
+        let changed = [&whole[..100], &[!whole[100]], &whole[101..]].concat();
+        for damaged in [&[][..], &whole[..whole.len() / 2], &vec![0; whole.len()], &changed] {
+            fs::write(&file, damaged).unwrap();
+            assert_eq!(twice(false), [true, false]);
+        }
+    }
+
+    /// Permissions would not stop root, so something else is in the way of the file, and then of its folder.
+    #[test]
+    fn a_folder_that_cannot_be_written_costs_a_compile_each_time() {
+        let (folder, no_folder) = (tempfile::tempdir().unwrap(), tempfile::NamedTempFile::new().unwrap());
+        compiles(folder.path(), false);
+        let file = only_file(folder.path());
+        fs::remove_file(&file).and_then(|()| fs::create_dir(&file)).unwrap();
+        for path in [folder.path(), no_folder.path()].repeat(2) {
+            assert!(compiles(path, false));
+        }
+        assert_eq!(only_file(folder.path()), file);
+    }
+
+    #[test]
+    fn those_who_share_a_folder_never_see_a_part_of_a_binary() {
+        let folder = tempfile::tempdir().unwrap();
+        compiles(folder.path(), false);
+        thread::scope(|scope| {
+            for rewrites in [true, false].repeat(3) {
+                let folder = folder.path();
+                scope.spawn(move || (0..20).for_each(|_| assert_eq!(compiles(folder, rewrites), rewrites)));
+            }
+        });
+        only_file(folder.path());
     }
 }
