@@ -29,7 +29,8 @@ pub(crate) fn architecture_name(architecture: u32) -> String {
 }
 
 fn parse(name: &str) -> Result<u32> {
-    let number = name.strip_prefix("sm_").and_then(|rest| rest.strip_suffix('a').unwrap_or(rest).parse().ok());
+    let lower = name.to_ascii_lowercase();
+    let number = lower.strip_prefix("sm_").and_then(|rest| rest.strip_suffix('a').unwrap_or(rest).parse().ok());
     number.filter(|number| (OLDEST..1000).contains(number)).ok_or_else(|| {
         Error::Unsupported(format!(
             "`{name}` is not an NVIDIA architecture from sm_{OLDEST} on, such as sm_89 or sm_90a"
@@ -49,7 +50,7 @@ fn shared_bytes(architecture: u32) -> usize {
 
 impl Target {
     pub(crate) fn new(name: &str, cap: Option<&str>) -> Result<Self> {
-        let (architecture, portable) = (parse(name)?, cap == Some("portable"));
+        let (architecture, portable) = (parse(name)?, cap.is_some_and(|cap| cap.eq_ignore_ascii_case("portable")));
         let cap = if portable { OLDEST } else { cap.map_or(Ok(architecture), parse)? };
         Ok(Self {
             architecture,
@@ -87,6 +88,12 @@ mod tests {
         assert_eq!(features("sm_90", Some("sm_89")), (80, false, 99));
         assert_eq!(features("sm_90a", Some("sm_120")), (90, false, 99));
         assert_eq!(features("sm_75", Some("sm_90a")), (75, false, 64));
+    }
+
+    #[test]
+    fn names_have_any_letter_case() {
+        assert_eq!(Target::new("SM_90A", Some("SM_80")).unwrap().tier, 80);
+        assert!(Target::new("sm_90a", Some("Portable")).unwrap().portable);
     }
 
     #[test]

@@ -32,13 +32,14 @@ pub(crate) struct Target {
 impl Target {
     /// A device's name has features after it, as in `gfx90a:sramecc+:xnack-`. Code compiled with none suits them all.
     pub(crate) fn new(name: &str, tier: Option<&str>) -> Result<Self> {
+        let (name, tier) = (name.to_ascii_lowercase(), tier.map(str::to_ascii_lowercase));
         let digits = name.split(':').next().and_then(|name| name.strip_prefix("gfx"));
         let number = digits.filter(|digits| digits.bytes().all(|digit| digit.is_ascii_hexdigit()));
         let number = number.and_then(|digits| u32::from_str_radix(digits, 16).ok());
         let number = number.filter(|number| (OLDEST..0x10000).contains(number)).ok_or_else(|| {
             Error::Unsupported(format!("`{name}` is not an AMD architecture from gfx900 on, such as gfx942 or gfx1100"))
         })?;
-        let matrix = match (tier, number) {
+        let matrix = match (tier.as_deref(), number) {
             (Some("portable"), _) => Matrix::None,
             (Some(tier), _) => {
                 return Err(Error::Unsupported(format!("an AMD GPU has no tier `{tier}`; its only one is `portable`")));
@@ -96,6 +97,7 @@ mod tests {
     #[test]
     fn features_are_dropped_and_other_names_refused() {
         assert_eq!(Target::new("gfx90a:sramecc+:xnack-", None).unwrap().to_string(), "gfx90a");
+        assert_eq!(Target::new("GFX90A", Some("Portable")).unwrap().to_string(), "gfx90a");
         for name in ["gfx803", "gfx", "gfx+942", "gfx1100 -g", "gfx11-generic", "sm_90", ""] {
             assert!(Target::new(name, None).is_err(), "{name}");
         }
