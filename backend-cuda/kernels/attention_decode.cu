@@ -5,6 +5,7 @@
 // 16 positions of the split through its own buffers, and starts before the previous launch ends: only the newest
 // position depends on it. A stream is one warp for each *slice* of a head, so a wide head takes no more registers.
 #include "mma.cuh"
+#include "quads.cuh"
 #include "split.cuh"
 
 constexpr int STREAMS = THREADS / 32 / SLICES, BATCH_POSITIONS = 16, ROUND_POSITIONS = STREAMS * BATCH_POSITIONS;
@@ -60,9 +61,9 @@ struct Place {
   }
 
   // Adds up the slices' products, through the buffers of keys that they are done with.
-  DEVICE void add_slices(Packed<f32, 4>& products) const {
+  DEVICE void add_slices(Quad& products) const {
     const auto of_slice = [&](u32 slice) -> auto& {
-      return reinterpret_cast<Packed<f32, 4>*>(buffers() + slice * BUFFER_BYTES)[lane_index()];
+      return reinterpret_cast<Quad*>(buffers() + slice * BUFFER_BYTES)[lane_index()];
     };
     __syncwarp();
     of_slice(slice) = products;
@@ -70,7 +71,7 @@ struct Place {
     products = of_slice(0);
 #pragma unroll
     for (int other = 1; other < SLICES; other++) {
-      const Packed<f32, 4> more = of_slice(other);
+      const Quad more = of_slice(other);
       for (int i = 0; i < 4; i++) products.at[i] += more.at[i];
     }
     sync_stream();
@@ -97,7 +98,7 @@ struct Flash {
         mma<Pair>(chains[i], load_blocks(shared_address(keys) + offset), b.blocks[2 * i], b.blocks[2 * i + 1]);
       }
     }
-    Packed<f32, 4> products;
+    Quad products;
     for (int i = 0; i < 4; i++) products.at[i] = chains[0][i] + chains[1][i];
     if (SLICES > 1) place.add_slices(products);
     f32 scores[4], fades[2];

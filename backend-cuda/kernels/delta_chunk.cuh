@@ -33,7 +33,7 @@ struct KeyRecord {
 
 // The factors of two neighbouring rows.
 struct RowFactors {
-  Packed<f32, 4> value_and_recall[CHUNK_ROWS / 2], kept_and_query[CHUNK_ROWS / 2];
+  Quad value_and_recall[CHUNK_ROWS / 2], kept_and_query[CHUNK_ROWS / 2];
 };
 
 // W, M and the factors.

@@ -11,6 +11,7 @@
 #include "epilogue.cuh"
 #include "prepare.cuh"
 #include "problem.cuh"
+#include "quads.cuh"
 #include "wgmma.cuh"
 #if EXPERTS
 #include "routing.cuh"
@@ -222,10 +223,9 @@ DEVICE void multiply_tile(const u8* tile, int runs, u32 operand, int rows, Sums&
 
 // Leaves each strip's whole sums with its first tile lane.
 DEVICE void join_tile_lanes(const Block& block, int warp, Sums& sums) {
-  using Four = Packed<f32, 4>;
   const int strip_lanes = block.args.strip_lanes, warps = strip_lanes * block.args.tile_lanes;
   const auto place = [&](int warp, int group) {
-    return reinterpret_cast<Four*>(block.memory) + ((warp - strip_lanes) * ROW_GROUPS + group) * 32 + lane_index();
+    return reinterpret_cast<Quad*>(block.memory) + ((warp - strip_lanes) * ROW_GROUPS + group) * 32 + lane_index();
   };
 #pragma unroll
   for (int group = 0; group < ROW_GROUPS; group++) {
@@ -240,7 +240,7 @@ DEVICE void join_tile_lanes(const Block& block, int warp, Sums& sums) {
   for (int other = warp + strip_lanes; other < warps; other += strip_lanes) {
 #pragma unroll
     for (int group = 0; group < ROW_GROUPS; group++) {
-      const Four theirs = *place(other, group);
+      const Quad theirs = *place(other, group);
       for (int i = 0; i < 4; i++) sums[group][0][i] += theirs.at[i];
     }
   }

@@ -6,6 +6,7 @@
 #pragma once
 #include "pipeline.cuh"
 #include "problem.cuh"
+#include "quads.cuh"
 
 struct Work {
   int patch, first_tile, end_tile;
@@ -38,10 +39,9 @@ class WorkShare {
   // Whether this warp now has the whole sums of its part of the patch.
   template <int WARPS, int COUNT>
   DEVICE bool join(const Work& work, int warp, f32 (&sums)[COUNT]) const {
-    using Four = Packed<f32, 4>;
     const int lane = lane_index();
     const auto place = [&](int of) {
-      return reinterpret_cast<Four*>(args.partial_sums) + (of * WARPS + warp) * (COUNT / 4 * 32) + lane;
+      return reinterpret_cast<Quad*>(args.partial_sums) + (of * WARPS + warp) * (COUNT / 4 * 32) + lane;
     };
     const auto flag = [&](int of) { return args.flags + of * WARPS + warp; };
     if (work.first_tile > 0) {
@@ -65,7 +65,7 @@ class WorkShare {
     for (int other = 1; other <= others; other++) {
 #pragma unroll
       for (int i = 0; i < COUNT; i += 4) {
-        const Four theirs = place(worker + other)[i * 8];
+        const Quad theirs = place(worker + other)[i * 8];
         for (int j = 0; j < 4; j++) sums[i + j] += theirs.at[j];
       }
     }

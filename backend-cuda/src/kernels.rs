@@ -9,14 +9,9 @@ use castiron_gpu::{
     args::{MatmulArgs, Preparation},
     delta_net::DeltaKernels,
 };
-use castiron_graph::{DeltaShape, Result};
+use castiron_graph::{DeltaShape, EXACT_ROWS, Result};
 
-use crate::{
-    attention,
-    stream::{MOST_ROWS, StreamMatmul},
-    target::Target,
-    tiled::TiledMatmul,
-};
+use crate::{attention, stream::StreamMatmul, target::Target, tiled::TiledMatmul};
 
 /// A bound on the shared memory that kernels declare for barriers and sums.
 pub(crate) const DECLARED_SHARED_BYTES: usize = 1 << 10;
@@ -80,7 +75,7 @@ impl MatmulKernels for Matmul {
     }
 
     fn launch(&self, args: MatmulArgs, prepare: Option<Preparation>, context: &Context) -> Launch {
-        if args.problem_rows() <= MOST_ROWS {
+        if args.problem_rows() <= EXACT_ROWS {
             self.stream.launch(args, prepare, context)
         } else {
             self.tiled.launch(args, context)

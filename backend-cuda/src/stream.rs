@@ -1,9 +1,10 @@
-//! Lays out launches of `matmul_stream.cu`.
+//! Lays out launches of `matmul_stream.cu`, which takes up to [`EXACT_ROWS`] rows.
 
 use castiron_gpu::{
     Context, Kernel, KernelId, KernelSet, Launch, MatmulShape, Routing, TILE_COLUMNS,
     args::{Address, MatmulArgs, Preparation},
 };
+use castiron_graph::EXACT_ROWS;
 
 use crate::{
     args::{RING_SLOTS, StreamArgs},
@@ -11,8 +12,6 @@ use crate::{
     target::Target,
 };
 
-/// The most rows that it takes.
-pub(crate) const MOST_ROWS: usize = 16;
 /// Warps that multiply. Two blocks with more would not have the registers.
 const WARPS: usize = 8;
 /// One row needs fewer registers, and on Hopper the warps that copy give theirs away.
@@ -117,7 +116,7 @@ impl StreamMatmul {
                 let slots = if strips * tiles <= 4 * lanes.warps() { 2 } else { 3 };
                 return lanes.sums_bytes(1) + tiles * OPERAND_TILE_BYTES + slots * weights <= self.half_bytes;
             }
-            let widest = lanes.sums_bytes(MOST_ROWS) + 2 * (weights + lanes.tiles * MOST_ROWS * OPERAND_TILE_BYTES);
+            let widest = lanes.sums_bytes(EXACT_ROWS) + 2 * (weights + lanes.tiles * EXACT_ROWS * OPERAND_TILE_BYTES);
             3 * weights <= self.half_bytes && widest <= self.whole_bytes
         };
         let all = (1..=warps / tile_lanes).map(|strips| Lanes { strips, tiles: tile_lanes });

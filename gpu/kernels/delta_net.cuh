@@ -5,9 +5,7 @@
 // *history* follows: the last TAPS - 1 mixed rows, oldest first.
 #pragma once
 #include "activation.cuh"
-#include "operand.cuh"
-
-using Quad = Packed<f32, 4>;
+#include "quads.cuh"
 
 constexpr int GROUP_HEADS = VALUE_HEADS / KEY_HEADS, HISTORY_ROWS = TAPS - 1;
 constexpr int KEY_WIDTH = KEY_HEADS * KEY_DIM, VALUE_WIDTH = VALUE_HEADS * VALUE_DIM;
@@ -33,9 +31,6 @@ DEVICE int mixed_column(int head, int element) {
 
 // Where a column of a head's state lies in a slot.
 DEVICE u64 memory_of(int head, int column) { return u64(head * VALUE_DIM + column) * KEY_DIM; }
-
-DEVICE Quad& quad_at(f32* place) { return *reinterpret_cast<Quad*>(place); }
-DEVICE Quad quad_at(const f32* place) { return *reinterpret_cast<const Quad*>(place); }
 
 DEVICE f32 dot(const Quad& a, const Quad& b, f32 sum = 0) {
 #pragma unroll

@@ -48,7 +48,7 @@ class GatedEpilogue {
         line(line),
         first_row(first_row),
         factors(part.matrix.factors[strip * 8 + line]),
-        bias(BIASED ? reinterpret_cast<const f32x2*>(part.bias)[strip * 8 + line] : f32x2{}) {}
+        bias(BIASED ? reinterpret_cast<const f32x2*>(part.bias)[column_of(strip, line)] : f32x2{}) {}
 
   DEVICE f32x2 addend(int) const { return {}; }
 

@@ -1,9 +1,7 @@
 // Adds up what a row's experts made of it, in the order of their slots. A thread takes four columns. Constants:
 // THREADS, and those of routing.cuh.
-#include "operand.cuh"
+#include "quads.cuh"
 #include "routing.cuh"
-
-using Quad = Packed<f32, 4>;
 
 KERNEL(ExpertsArgs, THREADS) {
   __shared__ Pick picks[SLOTS];

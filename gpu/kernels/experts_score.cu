@@ -1,9 +1,8 @@
 // Scores a few rows, in f32. A block takes one row and OWN scores, whose weights it loads while the launch before ends.
 // Constants: THREADS, OWN, WIDTH, and those of routing.cuh.
-#include "operand.cuh"
+#include "quads.cuh"
 #include "routing.cuh"
 
-using Quad = Packed<f32, 4>;
 constexpr int QUADS = divide_up(WIDTH, 4), HELD = divide_up(QUADS, THREADS);
 
 // The thread's four columns of a row, with zeros past its end.

@@ -16,7 +16,7 @@ struct Share {
     Share share;
 #pragma unroll
     for (int held = 0; held < HELD; held++)
-      share.quads[held] = quad_at(row, held + 1 < HELD || column(held) < width ? column(held) : 0);
+      share.quads[held] = quad_at(row + (held + 1 < HELD || column(held) < width ? column(held) : 0));
 #pragma unroll
     for (int i = 0; i < 4; i++) share[HELD * 4 - 4 + i] = column(HELD - 1) + i < width ? share[HELD * 4 - 4 + i] : 0;
     return share;
@@ -69,6 +69,6 @@ KERNEL(NormSumArgs, THREADS) {
 #pragma unroll
   for (int held = 0; held < HELD; held++) {
     if (Share::column(held) < width)
-      store_quad(row_of(args.output, width, blockIdx.x), Share::column(held), result.quads[held]);
+      quad_at(row_of(args.output, width, blockIdx.x) + Share::column(held)) = result.quads[held];
   }
 }

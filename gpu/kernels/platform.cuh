@@ -21,8 +21,7 @@
 //                                     must write nothing, and read only what was final before that one began. The next
 //                                     kernel may start from here on.
 //   start_next_launch()               lets it start sooner still, beside the launch before this one. That one must
-//   write
-//                                     nothing that any kernel but this one reads before its own wait.
+//                                     write nothing that any kernel but this one reads before its own wait.
 #pragma once
 #include "platform/narrow.cuh"
 

@@ -5,5 +5,5 @@
 
 using Quad = Packed<f32, 4>;
 
-DEVICE Quad quad_at(const f32* row, int column) { return *reinterpret_cast<const Quad*>(row + column); }
-DEVICE void store_quad(f32* row, int column, Quad quad) { *reinterpret_cast<Quad*>(row + column) = quad; }
+DEVICE Quad& quad_at(f32* place) { return *reinterpret_cast<Quad*>(place); }
+DEVICE Quad quad_at(const f32* place) { return *reinterpret_cast<const Quad*>(place); }

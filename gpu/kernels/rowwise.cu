@@ -22,7 +22,7 @@ struct Row {
         return Quad{function(quads.at[0]...), function(quads.at[1]...), function(quads.at[2]...),
                     function(quads.at[3]...)};
       };
-      store_quad(output, column, apply(quad_at(sources, column)...));
+      quad_at(output + column) = apply(quad_at(sources + column)...);
     }
   }
 };

@@ -59,7 +59,7 @@ crate::device_structs! {
     /// One matrix of a launch, with its epilogue.
     struct Part {
         matrix: Matrix,
-        /// A pair for each line of each strip.
+        /// A number for each output, or for a gate a pair: its own and its up matrix's.
         bias: Address<f32>,
         residual: Address<f32>,
         output: Activations,

@@ -6,7 +6,7 @@ pub(crate) mod rules;
 use args::{BINS, Candidate, ChooseArgs, Histogram, Tally, TileSummary};
 use castiron_graph::Limits;
 
-use crate::{Kernel, KernelSet, Launch, SPAN_COLUMNS, kernels::Fixed, launches::Launches, program::ALIGNMENT};
+use crate::{Kernel, KernelSet, Launch, SPAN_COLUMNS, kernels::Fixed, launches::Launches, offsets::Offsets};
 
 const THREADS: usize = 256;
 /// The logits that a block takes at a time.
@@ -34,16 +34,17 @@ impl Chooser {
 
     /// What the launches need of the scratch memory, for rows of this width.
     pub(crate) fn scratch_bytes(limits: &Limits, width: usize) -> usize {
-        scratch_ends(limits, width)[4]
+        Layout::new(limits, width).bytes
     }
 
     /// The first will have this `index` in the step.
     pub(crate) fn launches(&self, step: &Launches, index: usize, is_shaped: bool) -> Vec<Launch> {
         let (context, logits) = (step.context(index), step.activations(step.program.result));
+        let at = Layout::new(step.limits, logits.width as usize);
         let plain = ChooseArgs {
             step: step.info(0),
             logits: logits.values,
-            candidates: context.scratch.offset(0),
+            candidates: context.scratch.offset(at.candidates),
             counters: context.counters,
             chosen: step.workspace.chosen(),
             width: logits.width,
@@ -55,13 +56,12 @@ impl Chooser {
         if !is_shaped {
             return vec![self.choose.launch([rows, shares], plain)];
         }
-        let [adjusted, summaries, tallies, histograms, _] = scratch_ends(step.limits, logits.width as usize);
         let args = ChooseArgs {
             rules: step.workspace.rules().offset(0),
-            adjusted: context.scratch.offset(adjusted),
-            summaries: context.scratch.offset(summaries),
-            tallies: context.scratch.offset(tallies),
-            histograms: context.scratch.offset(histograms),
+            adjusted: context.scratch.offset(at.adjusted),
+            summaries: context.scratch.offset(at.summaries),
+            tallies: context.scratch.offset(at.tallies),
+            histograms: context.scratch.offset(at.histograms),
             ..plain
         };
         // Each block brings a histogram to merge, so there are no more than fill the device. Their number changes no bit.
@@ -73,18 +73,26 @@ impl Chooser {
     }
 }
 
-/// Where the candidates, the adjusted logits, the summaries, the tallies and the histograms end.
-fn scratch_ends(limits: &Limits, width: usize) -> [usize; 5] {
-    let (shaped, mut end) = (limits.shaped_outputs(), 0);
-    let sizes = [
-        limits.outputs * MOST_SHARES * size_of::<Candidate>(),
-        shaped * width.next_multiple_of(SPAN_COLUMNS) * size_of::<f32>(),
-        shaped * width.div_ceil(TILE_TOKENS) * size_of::<TileSummary>(),
-        shaped * size_of::<Tally>(),
-        shaped * size_of::<Histogram>(),
-    ];
-    sizes.map(|bytes| {
-        end += bytes.next_multiple_of(ALIGNMENT);
-        end
-    })
+/// Offsets in the scratch memory.
+struct Layout {
+    candidates: usize,
+    adjusted: usize,
+    summaries: usize,
+    tallies: usize,
+    histograms: usize,
+    bytes: usize,
+}
+
+impl Layout {
+    fn new(limits: &Limits, width: usize) -> Self {
+        let (shaped, mut offsets) = (limits.shaped_outputs(), Offsets::after(0));
+        Self {
+            candidates: offsets.place(limits.outputs * MOST_SHARES * size_of::<Candidate>()),
+            adjusted: offsets.place(shaped * width.next_multiple_of(SPAN_COLUMNS) * size_of::<f32>()),
+            summaries: offsets.place(shaped * width.div_ceil(TILE_TOKENS) * size_of::<TileSummary>()),
+            tallies: offsets.place(shaped * size_of::<Tally>()),
+            histograms: offsets.place(shaped * size_of::<Histogram>()),
+            bytes: offsets.end(),
+        }
+    }
 }

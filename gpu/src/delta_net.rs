@@ -1,7 +1,7 @@
 //! The kernels of a gated delta net.
 //!
-//! Spans of up to [`CHAIN_ROWS`] rows take one launch on any GPU, all in f32. Longer spans run a backend's [`DeltaKernels`], and then a launch that
-//! norms and gates their results.
+//! Spans of up to [`CHAIN_ROWS`] rows take one launch on any GPU, all in f32. Longer spans run a backend's
+//! [`DeltaKernels`], and then a launch that norms and gates their results.
 
 pub mod args;
 

@@ -31,7 +31,7 @@ crate::device_structs! {
         products: Address<f32>,
         residual: Address<f32>,
         output: Address<f32>,
-        /// Whether each score is four partial sums with no bias yet: see `experts_split.cu`.
+        /// Whether each score is four partial sums with no bias yet: see `prepare.cu`.
         split: i32,
         group_rows: i32,
     }

@@ -1,5 +1,7 @@
 //! Lays out launches of `matmul_portable_rows.cu` and `matmul_portable_tiled.cu`.
 
+use castiron_graph::EXACT_ROWS;
+
 use super::Portable;
 use crate::{
     Context, Kernel, KernelSet, Launch, MatmulKernels, MatmulShape, Routing,
@@ -7,8 +9,6 @@ use crate::{
     kernels::Fixed,
 };
 
-/// Up to here a row has the same bits among any others.
-const FEW_ROWS: usize = 16;
 /// Strips in a patch of the tiled kernel.
 const TILED_STRIPS: usize = 8;
 
@@ -56,7 +56,7 @@ impl MatmulKernels for Matmul {
         let (rows, groups) = (args.problem_rows(), args.groups.most as usize);
         let variant = match rows {
             1 => self.one_row,
-            ..=FEW_ROWS => self.few_rows,
+            ..=EXACT_ROWS => self.few_rows,
             _ => {
                 let patches = groups.max(1) * self.strips.div_ceil(TILED_STRIPS) * rows.div_ceil(self.tall.rows);
                 self.tiled(rows, 2 * patches / context.multiprocessors)

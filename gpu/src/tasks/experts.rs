@@ -7,11 +7,14 @@ mod layout;
 
 use std::sync::Arc;
 
-use castiron_graph::{Error, Expert, Experts, Limits, Result, Value};
+use castiron_graph::{EXACT_ROWS, Error, Expert, Experts, Limits, Result, Value};
 use constants::Scorer;
 use layout::{Sizes, row_bytes};
 
-use super::{THREADS, Task, prepare::row_kernel};
+use super::{
+    THREADS, Task,
+    prepare::{prepare_kernel, row_kernel},
+};
 use crate::{
     Gate, Kernel, Launch, MatmulKernels, MatmulShape, Routing,
     args::{Activations, Address, ExpertsArgs, Groups, MatmulArgs, Part, Preparation, PrepareArgs},
@@ -25,8 +28,6 @@ const MOST_EXPERTS: usize = 1024;
 const MOST_SLOTS: usize = 32;
 /// A block holds two rows of the router in registers.
 const WIDEST: usize = 1 << 14;
-/// Up to here a row has the same bits among any others.
-const FEW_ROWS: usize = 16;
 /// Scores for each block of `experts_score.cu`.
 const OWN_SCORES: usize = 2;
 const GROUP_ROWS: [usize; 5] = [Routing::FEWEST_GROUP_ROWS, 32, 64, 128, 256];
@@ -57,6 +58,8 @@ struct Mixture {
     gather: Fixed,
     gates: Product,
     downs: Product,
+    /// The sizes of group that both take, each with its clocks.
+    group_clocks: Vec<(usize, usize)>,
     mix: Fixed,
     norm: NormRef,
     router: usize,
@@ -85,10 +88,12 @@ impl Lowering<'_> {
         let (scorer, gains) = (Scorer::new(experts), router.gains.as_ref().unwrap_or(&experts.norm.gains));
         let split_router = self.ship(&[&Arc::new(scorer.split(router.weight.name())?)], None)?;
         let hidden_width = experts.all().map(Expert::hidden_width).max().unwrap_or(0);
+        let (gates, downs) = (self.product(experts, routing, true)?, self.product(experts, routing, false)?);
+        let clocks = |size| Some((size, gates.kernels.group_clocks(size)? + downs.kernels.group_clocks(size)?));
         let task = Mixture {
             sizes: Sizes { routing, width, hidden_width },
             score: Fixed::new(score, THREADS, &mut self.kernels),
-            split: row_kernel(Kernel::new("experts_split"), width, &mut self.kernels),
+            split: prepare_kernel(width, true, &mut self.kernels),
             scorer: self.matmul_kernels(MatmulShape {
                 parts: vec![split_router.tiling],
                 gate: None,
@@ -100,8 +105,9 @@ impl Lowering<'_> {
             pick: Fixed::new(kernel("experts_pick"), 128, &mut self.kernels),
             mix: Fixed::new(kernel("experts_mix"), 128, &mut self.kernels),
             gather: row_kernel(kernel("experts_gather"), width, &mut self.kernels),
-            gates: self.product(experts, routing, true)?,
-            downs: self.product(experts, routing, false)?,
+            group_clocks: GROUP_ROWS.into_iter().filter_map(clocks).collect(),
+            gates,
+            downs,
             norm: self.cargo.constants.norm(&experts.norm),
             router: self.cargo.constants.append(&scorer.gained(gains)),
             router_bias: self.cargo.constants.append(&constants::router_bias(experts)),
@@ -166,11 +172,9 @@ impl Product {
 impl Mixture {
     /// The size of group that the two matmuls are likely to finish soonest.
     fn group_rows(&self, rows: usize) -> usize {
-        let clocks = |size: usize| {
-            let each = self.gates.kernels.group_clocks(size)? + self.downs.kernels.group_clocks(size)?;
-            Some(((each as f64 * self.sizes.likely_groups(rows, size)) as u64, size))
-        };
-        let best = GROUP_ROWS.into_iter().filter(|_| rows > FEW_ROWS).filter_map(clocks).min();
+        let clocks =
+            |&(size, each): &(usize, usize)| ((each as f64 * self.sizes.likely_groups(rows, size)) as u64, size);
+        let best = self.group_clocks.iter().filter(|_| rows > EXACT_ROWS).map(clocks).min();
         best.map_or(Routing::FEWEST_GROUP_ROWS, |(_, size)| size)
     }
 
@@ -223,7 +227,7 @@ impl Task for Mixture {
             products: scratch.offset(at.gathered),
             residual: if self.residual { input.values } else { Address::default() },
             output: step.values(self.output),
-            split: (rows > FEW_ROWS).into(),
+            split: (rows > EXACT_ROWS).into(),
             group_rows: group_rows as i32,
         };
         let mut launches = self.score(args, step, index);

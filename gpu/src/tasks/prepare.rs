@@ -28,10 +28,15 @@ pub(crate) fn row_kernel(kernel: Kernel, width: usize, set: &mut KernelSet) -> F
     Fixed::new(kernel.constant("HELD", tiles.div_ceil(groups)), groups * 32, set)
 }
 
+/// `prepare.cu`. If it `splits`, each row becomes two: itself as f16, and what that rounding lost.
+pub(crate) fn prepare_kernel(width: usize, splits: bool, set: &mut KernelSet) -> Fixed {
+    row_kernel(Kernel::new("prepare").constant("SPLITS", splits.into()), width, set)
+}
+
 impl Lowering<'_> {
     pub(crate) fn prepare(&mut self, value: Value, norm: Option<&Norm>) -> Prepare {
         Prepare {
-            kernel: row_kernel(Kernel::new("prepare"), self.graph.node(value).width, &mut self.kernels),
+            kernel: prepare_kernel(self.graph.node(value).width, false, &mut self.kernels),
             input: self.read(value),
             norm: norm.map(|norm| self.cargo.constants.norm(norm)),
             gate: None,

@@ -60,16 +60,14 @@ pub(super) fn router_bias(experts: &Experts) -> Vec<f32> {
     bias
 }
 
-/// The biases of a stack's gates and up matrices, or else of its down matrices: a pair for each line of each strip.
+/// The biases of a stack's gates paired with its up matrices', or else of its down matrices, padded to whole strips.
 pub(super) fn biases(stack: &[Expert], gated: bool, tiling: Tiling) -> Vec<[f32; 2]> {
-    let pair = |expert: &Expert, line: usize| {
+    let pair = |expert: &Expert, index: usize| {
         let at = |matrix: usize, row: usize| expert.biases.as_ref().and_then(|biases| biases[matrix].get(row).copied());
-        // A gate's rows are in the order of an operand's columns: see `column_of` in operand.cuh.
-        let column = line / SPAN_COLUMNS * SPAN_COLUMNS + line % 8 / 2 * 32 + line / 8 % 16 * 2 + line % 2;
-        if gated { [at(0, column), at(1, column)] } else { [at(2, 2 * line), at(2, 2 * line + 1)] }
+        if gated { [at(0, index), at(1, index)] } else { [at(2, 2 * index), at(2, 2 * index + 1)] }
             .map(Option::unwrap_or_default)
     };
-    stack.iter().flat_map(|expert| (0..tiling.strips * 8).map(move |line| pair(expert, line))).collect()
+    stack.iter().flat_map(|expert| (0..tiling.strips * 8).map(move |index| pair(expert, index))).collect()
 }
 
 /// The most by which the two factors of any gate exceed the products that they come from.

@@ -3,7 +3,7 @@
 use crate::{
     Routing, SPAN_COLUMNS,
     args::{Group, Pick, RowScale},
-    program::ALIGNMENT,
+    offsets::Offsets,
     workspace::SPARE_SCALES,
 };
 
@@ -57,22 +57,18 @@ impl Sizes {
     pub fn layout(self, rows: usize, start: usize) -> Layout {
         // Each expert's rows start at an even one.
         let gathered = (rows * self.routing.slots() + self.most_used(rows)).max(2 * rows);
-        let mut bytes = start.next_multiple_of(ALIGNMENT);
-        let mut place = |size: usize| {
-            bytes += size.next_multiple_of(ALIGNMENT);
-            bytes - size.next_multiple_of(ALIGNMENT)
-        };
+        let mut offsets = Offsets::after(start);
         let scales = (gathered + SPARE_SCALES) * size_of::<RowScale>();
         Layout {
-            picks: place(rows * self.routing.slots() * size_of::<Pick>()),
-            groups: place(self.most_groups(rows, Routing::FEWEST_GROUP_ROWS) * size_of::<Group>()),
-            group_count: place(size_of::<i32>()),
-            gathered: place(gathered * row_bytes::<f32>(self.width)),
-            gathered_scales: place(scales),
-            hidden: place(gathered * row_bytes::<u16>(self.hidden_width)),
-            hidden_scales: place(scales),
-            scores: place(2 * rows * row_bytes::<f32>(2 * self.scores())),
-            bytes,
+            picks: offsets.place(rows * self.routing.slots() * size_of::<Pick>()),
+            groups: offsets.place(self.most_groups(rows, Routing::FEWEST_GROUP_ROWS) * size_of::<Group>()),
+            group_count: offsets.place(size_of::<i32>()),
+            gathered: offsets.place(gathered * row_bytes::<f32>(self.width)),
+            gathered_scales: offsets.place(scales),
+            hidden: offsets.place(gathered * row_bytes::<u16>(self.hidden_width)),
+            hidden_scales: offsets.place(scales),
+            scores: offsets.place(2 * rows * row_bytes::<f32>(2 * self.scores())),
+            bytes: offsets.end(),
         }
     }
 }
