@@ -2,18 +2,23 @@
 
 use std::{
     collections::BTreeMap,
-    fs,
     path::Path,
     sync::{Mutex, PoisonError, mpsc},
     thread,
     time::Instant,
 };
 
-use castiron::{Grammar, Message, Settings, Tool};
-use serde::Deserialize;
+use castiron::{Grammar, MAX_TEXT_BYTES, Message, Settings, Tool};
+use serde::{Deserialize, de::IgnoredAny};
 use serde_json::{Map, Value, json};
 
-use crate::{Result, output, run::Runner, sampling::SamplingArgs, terminal};
+use crate::{
+    Result, output,
+    run::Runner,
+    sampling::SamplingArgs,
+    terminal,
+    text_file::{self, MAX_COLLECTION_BYTES, NOT_TEXT},
+};
 
 /// The text of a batch file.
 pub struct Batch {
@@ -48,13 +53,15 @@ enum Stop {
 
 impl Batch {
     pub fn read(path: &Path) -> Result<Self> {
-        let bytes = fs::read(path).map_err(|error| format!("{}: {error}", path.display()))?;
+        let bytes = text_file::bytes(path, MAX_COLLECTION_BYTES)?;
         let (text, _, is_damaged) = encoding_rs::UTF_8.decode(&bytes);
         let problem = if text.contains('\0') {
-            "not UTF-8 text; save it as UTF-8"
+            NOT_TEXT
         } else if text.trim().is_empty() {
             "it holds no requests"
-        } else if serde_json::from_str::<Value>(&text).is_ok_and(|all| all.is_array() || text.trim().contains('\n')) {
+        } else if (text.trim().starts_with('[') || text.trim().contains('\n'))
+            && serde_json::from_str::<IgnoredAny>(&text).is_ok()
+        {
             "this is one JSON document; write one object on each line, as `jq -c` does"
         } else {
             return Ok(Self { text: text.into(), is_damaged });
@@ -91,7 +98,7 @@ impl Batch {
                 generated += result["tokens"].as_array().map_or(0, Vec::len);
                 early.insert(index, result.to_string());
                 while let Some(result) = early.remove(&printed) {
-                    bar.suspend(|| terminal::line(result));
+                    bar.suspend(|| terminal::json(result));
                     printed += 1;
                 }
                 bar.inc(1);
@@ -123,8 +130,10 @@ impl Batch {
     }
 
     fn parse(&self, line: &str) -> Result<Map<String, Value>> {
-        if self.is_damaged && line.contains(char::REPLACEMENT_CHARACTER) {
-            return Err("not UTF-8 text; save the file as UTF-8".into());
+        if line.len() > MAX_TEXT_BYTES {
+            return Err(format!("the line is past the limit of {MAX_TEXT_BYTES} bytes").into());
+        } else if self.is_damaged && line.contains(char::REPLACEMENT_CHARACTER) {
+            return Err(NOT_TEXT.into());
         }
         let explain = |error: serde_json::Error| error.to_string().replace("at line 1 column", "at column");
         Ok(serde_json::from_str(line).map_err(|error| format!("not a JSON object: {}", explain(error)))?)

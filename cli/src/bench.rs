@@ -1,6 +1,6 @@
 //! `castiron bench`
 
-use std::{fs, num::NonZeroUsize, path::PathBuf};
+use std::{num::NonZeroUsize, path::PathBuf};
 
 use castiron::{CacheType, Device, Options, Settings, WeightType};
 use castiron_bench::{Meter, attention, matmul, text, throughput};
@@ -9,7 +9,7 @@ use crate::{
     Result,
     loading::{self, DeviceArgs, LoadArgs, MODEL_HELP},
     sampling::SamplingArgs,
-    terminal,
+    terminal, text_file,
 };
 
 #[derive(clap::Args)]
@@ -150,7 +150,7 @@ pub fn main(args: Args) -> Result {
     match args.op {
         Some(Op::Text { model, readers, generate, edit, prompt_file, speculate, timing, sampling, load }) => {
             let task = match prompt_file {
-                Some(path) => text::Task::Given(terminal::text(path.display(), fs::read(&path))?),
+                Some(path) => text::Task::Given(text_file::read(&path)?),
                 None if edit => text::Task::Edit,
                 None => text::Task::Write,
             };

@@ -8,7 +8,7 @@ use std::{
 use castiron::{Grammar, Settings};
 use serde_json::Value;
 
-use crate::{Result, sampling::SamplingArgs, terminal};
+use crate::{Result, sampling::SamplingArgs, text_file};
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Generation")]
@@ -75,7 +75,7 @@ fn bias(assignment: &str) -> std::result::Result<(u32, f32), &'static str> {
 
 fn schema(path: &Path) -> Result<Value> {
     let explain = |problem: &dyn Display| format!("{}: not a JSON schema: {problem}", path.display());
-    let schema: Value = serde_json::from_str(&terminal::read(path)?).map_err(|error| explain(&error))?;
+    let schema: Value = serde_json::from_str(&text_file::read(path)?).map_err(|error| explain(&error))?;
     // Unknown keywords are ignored, so an API's wrapper around a schema would let any JSON pass.
     match ["schema", "json_schema", "parameters"].into_iter().find(|&key| schema[key].is_object()) {
         Some(key) => Err(explain(&format_args!("it holds one under {key:?}; save that alone")).into()),
@@ -84,7 +84,7 @@ fn schema(path: &Path) -> Result<Value> {
 }
 
 fn lark(path: &Path) -> Result<String> {
-    let source = terminal::read(path)?;
+    let source = text_file::read(path)?;
     if source.lines().any(|line| line.split_whitespace().take(2).eq(["root", "::="])) {
         return Err(format!(
             "{}: this is GBNF; convert it to Lark, as llguidance's gbnf_to_lark.py does",

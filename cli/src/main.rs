@@ -16,6 +16,7 @@ mod quantize;
 mod run;
 mod sampling;
 mod terminal;
+mod text_file;
 mod tokenize;
 
 use std::process::ExitCode;

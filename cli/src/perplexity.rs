@@ -1,13 +1,13 @@
 //! `castiron perplexity`
 
-use std::{fs, path::PathBuf};
+use std::path::PathBuf;
 
 use castiron_bench::perplexity::{self, Suite};
 
 use crate::{
     Result,
     loading::{self, LoadArgs, MODEL_HELP},
-    terminal,
+    terminal, text_file,
 };
 
 #[derive(clap::Args)]
@@ -33,7 +33,7 @@ pub struct Args {
 }
 
 pub fn main(args: Args) -> Result {
-    let text = terminal::text(args.file.display(), fs::read(&args.file))?;
+    let text = text_file::read_up_to(&args.file, text_file::MAX_COLLECTION_BYTES)?;
     let context = args.load.context.unwrap_or(512);
     let suite = Suite { context, chunks: args.chunks, batches: args.batch, reference: args.reference };
     let model = loading::load(&args.model, &suite.options(args.load.options()))?;

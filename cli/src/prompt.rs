@@ -1,16 +1,13 @@
 //! The arguments that make up a prompt: a text, and the conversation around it.
 
-use std::{
-    io::{self, Read},
-    path::{Path, PathBuf},
-};
+use std::path::{Path, PathBuf};
 
 use castiron::{ChatOptions, ChatTemplate, Message, Tokenizer};
 use clap::builder::BoolishValueParser;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 
-use crate::{Result, terminal};
+use crate::{Result, terminal, text_file};
 
 /// The name of the group of [`ChatArgs`], for conflicts.
 pub const CHAT: &str = "chat";
@@ -64,16 +61,18 @@ impl ChatArgs {
 
     /// The argument or the file if there is one; else standard input, unless there are messages or it is a terminal.
     pub fn text(&self, argument: Option<&str>, file: Option<&Path>) -> Result<Option<String>> {
-        match (argument, file) {
-            (Some(text), _) => Ok(Some(text.into())),
-            (None, Some(path)) => terminal::read(path).map(Some),
-            (None, None) if self.messages.is_some() || terminal::input_is_typed() => Ok(None),
-            (None, None) => {
-                let mut bytes = Vec::new();
-                let text = terminal::text("standard input", io::stdin().read_to_end(&mut bytes).map(|_| bytes))?;
-                Ok(Some(text).filter(|text| !text.is_empty()))
-            }
+        let text = match (argument, file) {
+            (Some(text), _) => return Ok(Some(text.into())),
+            (None, Some(path)) => Some(text_file::read(path)?),
+            (None, None) if self.messages.is_some() || terminal::input_is_typed() => None,
+            (None, None) => Some(text_file::standard_input()?).filter(|text| !text.is_empty()),
+        };
+        if text.as_ref().is_some_and(|text| text.contains("\r\n")) {
+            terminal::note(
+                "note: the text has Windows line ends, which are kept, and make other tokens than line feeds",
+            );
         }
+        Ok(text)
     }
 
     /// Reads the files that they name.
@@ -84,7 +83,7 @@ impl ChatArgs {
             variables: self.template_var.iter().cloned().collect(),
             ..ChatOptions::default()
         };
-        let template = self.chat_template.as_deref().map(terminal::read).transpose()?;
+        let template = self.chat_template.as_deref().map(text_file::read).transpose()?;
         let messages = Vec::from_iter(self.system.as_ref().map(Message::system));
         let chat = Chat { messages, options, template, has_system: self.system.is_some() };
         chat.with(read_array(self.messages.as_deref(), "messages")?)
@@ -117,7 +116,7 @@ pub const NO_TEMPLATE: &str = "the model has no chat template; give one with --c
 fn read_array<T: DeserializeOwned>(path: Option<&Path>, items: &str) -> Result<Vec<T>> {
     let Some(path) = path else { return Ok(Vec::new()) };
     let explain = |error| format!("{}: not a JSON array of {items}: {error}", path.display()).into();
-    serde_json::from_str(&terminal::read(path)?).map_err(explain)
+    serde_json::from_str(&text_file::read(path)?).map_err(explain)
 }
 
 fn variable(assignment: &str) -> std::result::Result<(String, Value), &'static str> {

@@ -86,7 +86,7 @@ pub fn main(args: Args) -> Result {
     let runner = Runner::load(&args, chat, 1)?;
     let mut reply = runner.start(prompt.as_deref(), Vec::new(), None, &runner.settings)?;
     let counts = if args.json {
-        terminal::line(output::summary(&runner.model, &mut reply, runner.load_time)?);
+        terminal::json(output::summary(&runner.model, &mut reply, runner.load_time)?);
         output::counts(&reply)
     } else {
         let mut events = reply.events();

@@ -1,10 +1,8 @@
-//! Text in and out. Results go to standard output, and everything else to standard error.
+//! What the command prints. Results go to standard output, and everything else to standard error.
 
 use std::{
     fmt::Display,
-    fs,
     io::{self, IsTerminal, Write},
-    path::Path,
     process,
     time::Duration,
 };
@@ -12,29 +10,17 @@ use std::{
 use castiron_bench::Row;
 use indicatif::{ProgressBar, ProgressDrawTarget, ProgressFinish, ProgressStyle};
 
-use crate::Result;
-
-/// The text of a file or stream, which errors call `name`.
-pub fn text(name: impl Display, bytes: io::Result<Vec<u8>>) -> Result<String> {
-    let bytes = bytes.map_err(|error| format!("{name}: {error}"))?;
-    match encoding_rs::UTF_8.decode(&bytes) {
-        (text, _, false) => Ok(text.into_owned()),
-        _ => Err(format!("{name}: not UTF-8 text; save it as UTF-8").into()),
-    }
-}
-
-pub fn read(path: &Path) -> Result<String> {
-    text(path.display(), fs::read(path))
-}
-
 pub fn input_is_typed() -> bool {
     io::stdin().is_terminal()
 }
 
-/// Text from a file, with all that a terminal would act on, or that reorders a line, spelled as an escape.
+/// Whether a terminal would act on it, or reorder the line.
+fn acts(letter: char) -> bool {
+    letter.is_control() || matches!(letter, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
+}
+
+/// Text from a file, with all that [`acts`] spelled as an escape.
 pub fn printable(text: impl Display) -> String {
-    let acts =
-        |letter: char| letter.is_control() || matches!(letter, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
     let spell = |letter: char| if acts(letter) { letter.escape_default().to_string() } else { letter.to_string() };
     text.to_string().chars().map(spell).collect()
 }
@@ -67,6 +53,15 @@ pub fn line(text: impl Display) {
     print(format_args!("{text}\n"));
 }
 
+/// Prints compact JSON as a line, with escapes also for what [`acts`] and JSON itself lets stand.
+pub fn json(value: impl Display) {
+    let mut text = String::new();
+    for letter in value.to_string().chars() {
+        if acts(letter) { text += &format!("\\u{:04x}", u32::from(letter)) } else { text.push(letter) }
+    }
+    line(text);
+}
+
 pub fn note(text: impl Display) {
     let _ = writeln!(io::stderr(), "{text}");
 }
@@ -85,7 +80,7 @@ pub fn rows<R: Row>(json: bool) -> impl FnMut(R) {
     let mut heading = Some(R::HEADING);
     move |row| {
         if json {
-            return line(serde_json::json!(row));
+            return self::json(serde_json::json!(row));
         }
         heading.take().into_iter().for_each(line);
         line(row);

@@ -48,8 +48,8 @@ mod worker;
 pub use castiron_cpu::InstructionSet;
 pub use castiron_graph::{self as graph, CacheType, Choice, WeightType};
 pub use castiron_model::{
-    ChatOptions, ChatTemplate, Content, Event, Message, ModelInfo, SamplingDefaults, Tokenizer, Tool, ToolCall,
-    TypeShare, Vocabulary, mix_named,
+    ChatOptions, ChatTemplate, Content, Event, MAX_TEXT_BYTES, Message, ModelInfo, SamplingDefaults, Tokenizer, Tool,
+    ToolCall, TypeShare, Vocabulary, mix_named,
 };
 pub use constraint::{Constraint, ConstraintError};
 pub use conversation::Conversation;

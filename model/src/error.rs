@@ -14,7 +14,7 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 #[non_exhaustive]
 pub enum Error {
     /// The system could not read a file.
-    #[error("{}: {cause}", path.display())]
+    #[error("{}: {cause}", one_line(path.display()))]
     Io {
         /// The file.
         path: PathBuf,
@@ -22,7 +22,7 @@ pub enum Error {
         cause: io::Error,
     },
     /// A file that is cut short, damaged or of another kind.
-    #[error("{}: {problem}", path.display())]
+    #[error("{}: {problem}", one_line(path.display()))]
     Malformed {
         /// The file or folder.
         path: PathBuf,
@@ -30,7 +30,7 @@ pub enum Error {
         problem: String,
     },
     /// A sound model that needs something which is not implemented.
-    #[error("{}: {feature} is not supported", path.display())]
+    #[error("{}: {feature} is not supported", one_line(path.display()))]
     Unsupported {
         /// The file or folder.
         path: PathBuf,
@@ -52,6 +52,10 @@ pub enum Error {
 }
 
 impl Error {
+    pub(crate) fn io(path: &Path, cause: io::Error) -> Self {
+        Self::Io { path: path.into(), cause }
+    }
+
     pub(crate) fn malformed(path: &Path, problem: impl Display) -> Self {
         Self::Malformed { path: path.into(), problem: one_line(problem) }
     }
@@ -60,17 +64,32 @@ impl Error {
         Self::Unsupported { path: path.into(), feature: one_line(feature) }
     }
 
+    pub(crate) fn tokenize(problem: impl Display) -> Self {
+        Self::Tokenize(one_line(problem))
+    }
+
     pub(crate) fn template(problem: impl Display) -> Self {
         Self::Template(one_line(problem))
     }
 }
 
-/// Messages quote files, and a damaged file can hold anything. Both ends of a long one are kept.
-fn one_line(message: impl Display) -> String {
+/// Text from a file, fit for a terminal or a log: all that would act on one, or reorder its line, is spelled as an
+/// escape. Both ends of a long text are kept.
+pub(crate) fn one_line(text: impl Display) -> String {
+    let spell = |letter: char| match letter {
+        '\n' | '\r' | '\t' => ' '.to_string(),
+        '\0'..' ' | '\u{7f}'..='\u{9f}' | '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}' => {
+            letter.escape_default().to_string()
+        }
+        _ => letter.to_string(),
+    };
+    shortened(shortened(text.to_string()).chars().map(spell).collect())
+}
+
+fn shortened(mut text: String) -> String {
     const KEPT: usize = 150;
-    let mut line = message.to_string().replace(char::is_control, " ");
-    if line.len() > 2 * KEPT {
-        line.replace_range(line.floor_char_boundary(KEPT)..line.ceil_char_boundary(line.len() - KEPT), "…");
+    if text.len() > 2 * KEPT {
+        text.replace_range(text.floor_char_boundary(KEPT)..text.ceil_char_boundary(text.len() - KEPT), "…");
     }
-    line
+    text
 }

@@ -1,11 +1,16 @@
 //! Mapping and reading files, with errors that name them.
 
-use std::{fmt::Display, fs, path::Path};
+use std::{
+    fmt::Display,
+    fs::{self, File},
+    io::{self, Read},
+    path::Path,
+};
 
 use castiron_graph::Bytes;
 use serde::de::DeserializeOwned;
 
-use crate::{Error, Result};
+use crate::{Error, Result, limits::Limit};
 
 pub(crate) const DOWNLOAD_AGAIN: &str = "it is cut short or damaged, so download it again";
 
@@ -20,19 +25,29 @@ const IMPOSTORS: &[(&str, &str)] = &[
     ("GGUF", "a GGUF file"),
 ];
 
+/// A pipe would never open, and a device never end.
+fn open(path: &Path) -> io::Result<File> {
+    if fs::metadata(path)?.is_file() { File::open(path) } else { Err(io::Error::other("it is not a regular file")) }
+}
+
 pub(crate) fn map(path: &Path) -> Result<Bytes> {
     // SAFETY: the mapping is only read, and `ModelFile::open` requires that the file does not change meanwhile.
-    let mapping = fs::File::open(path).and_then(|file| unsafe { Bytes::map(&file) });
-    mapping.map_err(|cause| Error::Io { path: path.into(), cause })
+    open(path).and_then(|file| unsafe { Bytes::map(&file) }).map_err(|cause| Error::io(path, cause))
 }
 
-pub(crate) fn read_text(path: &Path) -> Result<String> {
-    let text = fs::read_to_string(path).map_err(|cause| Error::Io { path: path.into(), cause })?;
-    Ok(text.trim_start_matches('\u{feff}').into())
+/// Reads UTF-8, or UTF-16 with a byte-order mark.
+pub(crate) fn read_text(path: &Path, limit: Limit) -> Result<String> {
+    let mut bytes = Vec::new();
+    let read = open(path).and_then(|file| file.take(limit.most as u64 + 1).read_to_end(&mut bytes));
+    limit.check(path, read.map_err(|cause| Error::io(path, cause))?)?;
+    match encoding_rs::UTF_8.decode(&bytes) {
+        (text, _, false) => Ok(text.into_owned()),
+        _ => Err(not_a("text file", path, &bytes, "save it as UTF-8")),
+    }
 }
 
-pub(crate) fn read_json<T: DeserializeOwned>(path: &Path) -> Result<T> {
-    let text = read_text(path)?;
+pub(crate) fn read_json<T: DeserializeOwned>(path: &Path, limit: Limit) -> Result<T> {
+    let text = read_text(path, limit)?;
     serde_json::from_str(&text).map_err(|error| not_a("valid JSON file", path, text.as_bytes(), error))
 }
 

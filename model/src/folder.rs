@@ -3,6 +3,7 @@
 use std::{
     collections::{BTreeMap, BTreeSet},
     path::{Path, PathBuf},
+    sync::OnceLock,
 };
 
 use castiron_graph::{Bytes, WeightType};
@@ -12,17 +13,26 @@ use serde::Deserialize;
 use crate::{
     Error, Result,
     files::{self, DOWNLOAD_AGAIN},
-    quantized,
+    limits, quantized,
     settings::Settings,
-    tensor::{Tensor, Tensors},
+    tensor::{Tensor, Tensors, proven},
 };
 
+const CONFIG: &str = "config.json";
 const WEIGHTS: &str = "model.safetensors";
 const INDEX: &str = "model.safetensors.index.json";
 
 pub(crate) struct Folder {
     pub path: PathBuf,
     pub config: Settings,
+    /// Kept because it is often asked for, and can list thousands of tokens.
+    tokenizer_settings: OnceLock<Settings>,
+}
+
+#[derive(Deserialize)]
+struct Index {
+    /// The file of each tensor.
+    weight_map: BTreeMap<String, String>,
 }
 
 /// A tensor as a safetensors file holds it. Its bytes are as many as its type and shape need.
@@ -45,19 +55,31 @@ impl Stored {
 
 impl Folder {
     pub fn open(path: &Path) -> Result<Self> {
-        let config = path.join("config.json");
-        if !config.exists() {
+        if !path.join(CONFIG).exists() {
             return Err(Error::malformed(
                 path,
                 "has no config.json; name a Hugging Face model's folder or a GGUF file",
             ));
         }
-        Ok(Self { path: path.into(), config: Settings::read(&config)? })
+        Self::open_any(path)
+    }
+
+    /// Opens a folder that may hold only a tokenizer.
+    pub fn open_any(path: &Path) -> Result<Self> {
+        Ok(Self { path: path.into(), config: Settings::read(&path.join(CONFIG))?, tokenizer_settings: OnceLock::new() })
     }
 
     /// The fields of one of the folder's optional JSON files.
     pub fn settings(&self, file: &str) -> Result<Settings> {
-        Settings::read_optional(&self.path.join(file))
+        Settings::read(&self.path.join(file))
+    }
+
+    pub fn tokenizer_settings(&self) -> Result<&Settings> {
+        if let Some(settings) = self.tokenizer_settings.get() {
+            return Ok(settings);
+        }
+        let settings = self.settings("tokenizer_config.json")?;
+        Ok(self.tokenizer_settings.get_or_init(|| settings))
     }
 
     /// The text of the token in a role such as `bos_token`.
@@ -69,12 +91,11 @@ impl Folder {
             Described { content: String },
         }
 
-        for file in ["tokenizer_config.json", "special_tokens_map.json"] {
-            if let Some(Token::Text(content) | Token::Described { content }) = self.settings(file)?.optional(role)? {
-                return Ok(Some(content));
-            }
-        }
-        Ok(None)
+        let token = match self.tokenizer_settings()?.optional(role)? {
+            None => self.settings("special_tokens_map.json")?.optional(role)?,
+            token => token,
+        };
+        Ok(token.map(|(Token::Text(content) | Token::Described { content })| content))
     }
 
     pub fn tensors(&self) -> Result<Tensors> {
@@ -104,11 +125,10 @@ impl Folder {
         if !self.path.join(INDEX).exists() {
             return Err(Error::malformed(&self.path, format!("has neither {WEIGHTS} nor {INDEX}")));
         }
-        let index = self.settings(INDEX)?;
-        let shards: BTreeSet<String> =
-            index.required::<BTreeMap<String, String>>("weight_map")?.into_values().collect();
+        let index = self.path.join(INDEX);
+        let shards = BTreeSet::from_iter(files::read_json::<Index>(&index, limits::TABLES)?.weight_map.into_values());
         match shards.iter().find(|shard| Path::new(shard).file_name() != Some(shard.as_ref())) {
-            Some(outside) => Err(index.invalid("weight_map", format!("{outside:?} is not a file of this folder"))),
+            Some(outside) => Err(Error::malformed(&index, format!("{outside:?} is not a file of this folder"))),
             None => Ok(shards),
         }
     }
@@ -116,6 +136,9 @@ impl Folder {
 
 fn read_shard(path: &Path, tensors: &mut BTreeMap<String, Stored>) -> Result<()> {
     let file = files::map(path)?;
+    // A length that the file has no room for is a sign of damage, which has a better message below.
+    let stated = file.first_chunk().and_then(|length| usize::try_from(u64::from_le_bytes(*length)).ok());
+    limits::SHARD_HEADER.check(path, stated.filter(|&bytes| bytes < file.len()).unwrap_or(0))?;
     let (header_bytes, header) = SafeTensors::read_metadata(&file).map_err(|error| {
         let problem = match error {
             SafeTensorError::MetadataIncompleteBuffer | SafeTensorError::InvalidHeaderLength => {
@@ -130,7 +153,9 @@ fn read_shard(path: &Path, tensors: &mut BTreeMap<String, Stored>) -> Result<()>
         let (start, end) = info.data_offsets;
         let bytes = file.slice(data + start..data + end);
         let bytes = bytes.ok_or_else(|| Error::malformed(path, format!("{name} lies outside the file")))?;
-        let stored = Stored { name: name.clone(), dtype: info.dtype, shape: info.shape.clone(), bytes };
+        limits::NAME.check(path, name.len())?;
+        limits::TENSORS.check(path, tensors.len() + 1)?;
+        let stored = Stored { name: name.clone(), dtype: info.dtype, shape: proven(info.shape.clone()), bytes };
         if tensors.insert(name.clone(), stored).is_some() {
             return Err(Error::malformed(path, format!("{name} is in another shard too")));
         }

@@ -26,6 +26,7 @@ mod error;
 mod files;
 mod folder;
 mod gguf;
+mod limits;
 mod model_file;
 mod quantize;
 mod quantized;
@@ -39,6 +40,7 @@ mod vocabulary;
 
 pub use chat::{ChatOptions, ChatTemplate, Content, Message, Tool, ToolCall};
 pub use error::{Error, Result};
+pub use limits::MAX_TEXT_BYTES;
 pub use model_file::{LoadOptions, ModelFile, ModelInfo, TypeShare};
 pub use quantize::mix_named;
 pub use reply::{Event, Expected, ReplyReader};

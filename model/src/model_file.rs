@@ -28,7 +28,7 @@ pub struct ModelFile {
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct ModelInfo {
-    /// The name in the file, or else that of the file or folder.
+    /// The name in the file, or else that of the file or folder, with control characters spelled as escapes.
     pub name: String,
     /// The architecture, such as `llama`.
     pub architecture: String,

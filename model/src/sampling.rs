@@ -43,11 +43,7 @@ impl SamplingDefaults {
     pub(crate) fn read(source: &Source) -> Result<Self> {
         match source {
             Source::Gguf(file) => Ok(Self {
-                suppressed: if file.metadata.has(GGUF_SUPPRESSED) {
-                    file.numbers(GGUF_SUPPRESSED)?
-                } else {
-                    Vec::new()
-                },
+                suppressed: file.ids(GGUF_SUPPRESSED)?,
                 ..Self::parse(&file.metadata.section(GGUF_SECTION)?, |real| real.gguf_key)?
             }),
             Source::Folder(folder) => Self::of_folder(folder),

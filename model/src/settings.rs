@@ -9,7 +9,7 @@ use std::{
 use serde::de::DeserializeOwned;
 use serde_json::{Map, Value};
 
-use crate::{Error, Result, files};
+use crate::{Error, Result, files, limits};
 
 /// Settings whose errors name the file and the key. Null counts as absent.
 pub(crate) struct Settings {
@@ -24,13 +24,9 @@ impl Settings {
         Self { path: path.into(), prefix: String::new(), values }
     }
 
-    pub fn read(path: &Path) -> Result<Self> {
-        Ok(Self::new(path, files::read_json(path)?))
-    }
-
     /// A file that is not there has no settings.
-    pub fn read_optional(path: &Path) -> Result<Self> {
-        if path.exists() { Self::read(path) } else { Ok(Self::new(path, Map::new())) }
+    pub fn read(path: &Path) -> Result<Self> {
+        Ok(Self::new(path, if path.exists() { files::read_json(path, limits::SETTINGS)? } else { Map::new() }))
     }
 
     pub fn path(&self) -> &Path {
@@ -45,6 +41,11 @@ impl Settings {
             self.values.iter().filter_map(|(key, value)| Some((key.strip_prefix(&start)?.into(), value.clone()))),
         );
         Ok(Self { path: self.path.clone(), prefix: format!("{}{start}", self.prefix), values })
+    }
+
+    /// The same settings, for the caller to amend.
+    pub fn to_map(&self) -> Map<String, Value> {
+        self.values.clone()
     }
 
     pub fn has(&self, key: &str) -> bool {

@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use crate::{Result, folder::Folder, gguf::Gguf, tensor::Tensors};
+use crate::{Result, error::one_line, folder::Folder, gguf::Gguf, tensor::Tensors};
 
 /// A model whose settings have been read.
 pub(crate) enum Source {
@@ -23,12 +23,14 @@ impl Source {
     }
 
     pub fn model_name(&self) -> Result<String> {
-        let stored = match self {
+        let stored: Option<String> = match self {
             Self::Gguf(gguf) => gguf.metadata.optional("general.name")?,
             Self::Folder(_) => None,
         };
         let path = self.path();
-        Ok(stored.unwrap_or_else(|| path.file_name().unwrap_or(path.as_os_str()).to_string_lossy().into_owned()))
+        Ok(one_line(
+            stored.unwrap_or_else(|| path.file_name().unwrap_or(path.as_os_str()).to_string_lossy().into_owned()),
+        ))
     }
 
     pub fn tensors(&self) -> Result<Tensors> {

@@ -41,3 +41,8 @@ impl Tensor {
         Ok(values)
     }
 }
+
+/// The part of a stored shape that the tensor's size vouches for. Beside a zero, any dimensions fit in a file.
+pub(crate) fn proven(shape: Vec<usize>) -> Vec<usize> {
+    if shape.contains(&0) { vec![0] } else { shape }
+}

@@ -2,7 +2,7 @@
 
 use std::{fmt, path::Path};
 
-use crate::{ChatTemplate, Result, Tokenizer, folder::Folder, settings::Settings, source::Source};
+use crate::{ChatTemplate, Result, Tokenizer, folder::Folder, source::Source};
 
 /// A GGUF file or a Hugging Face folder, opened for its text alone. It needs no weights and no known architecture.
 pub struct Vocabulary(Source);
@@ -11,11 +11,7 @@ impl Vocabulary {
     /// Reads a GGUF file's metadata, or finds a folder's `tokenizer.json`.
     pub fn open(path: impl AsRef<Path>) -> Result<Self> {
         let path = path.as_ref();
-        if !path.is_dir() {
-            return Source::open(path).map(Self);
-        }
-        let config = Settings::read_optional(&path.join("config.json"))?;
-        Ok(Self(Source::Folder(Folder { path: path.into(), config })))
+        if path.is_dir() { Folder::open_any(path).map(Source::Folder) } else { Source::open(path) }.map(Self)
     }
 
     /// Builds the tokenizer.

@@ -10,7 +10,7 @@ use std::{
 use castiron::Canceller;
 use rustyline::{Cmd, Config, DefaultEditor, KeyCode, KeyEvent, Modifiers, error::ReadlineError};
 
-use crate::{Result, terminal};
+use crate::{Result, terminal, text_file};
 
 /// The status of a program that Ctrl-C ended.
 const INTERRUPTED: i32 = 130;
@@ -67,7 +67,7 @@ impl Input {
         let mut text = String::new();
         loop {
             match self.line(if text.is_empty() { prompt } else { ". " })? {
-                Typed::Text(line) => text.push_str(line.trim_start_matches('\u{feff}')),
+                Typed::Text(line) => text.push_str(&line),
                 Typed::End if !text.is_empty() => break,
                 other => return Ok(other),
             }
@@ -86,7 +86,10 @@ impl Input {
     }
 
     pub fn line(&mut self, prompt: &str) -> Result<Typed> {
-        match self.editor.readline(if terminal::input_is_typed() { prompt } else { "" }) {
+        if !terminal::input_is_typed() {
+            return Ok(text_file::line()?.map_or(Typed::End, Typed::Text));
+        }
+        match self.editor.readline(prompt) {
             Ok(line) => Ok(Typed::Text(line)),
             Err(ReadlineError::Interrupted) => Ok(Typed::Dropped),
             Err(ReadlineError::Eof) => Ok(Typed::End),

@@ -89,3 +89,44 @@ fn requests_that_make_no_sense() {
         refuse(&mut castiron(&format!("{words} --device cpu")), &[part]);
     }
 }
+
+/// The command with at most 1 GB of address space.
+#[cfg(target_os = "linux")]
+fn capped(words: &str) -> Command {
+    let mut command = Command::new("sh");
+    command.args(["-c", "ulimit -v 1000000 && exec \"$@\"", "sh", env!("CARGO_BIN_EXE_castiron")]);
+    command.current_dir(fixtures()).args(words.split_whitespace());
+    command
+}
+
+#[cfg(target_os = "linux")]
+#[test]
+fn input_without_end_is_refused_in_little_memory() {
+    for option in ["prompt-file", "batch", "messages", "tools", "chat-template", "json-schema", "grammar"] {
+        let prompt = if ["prompt-file", "batch"].contains(&option) { "" } else { "the" };
+        refuse(&mut capped(&format!("run {MODEL} {prompt} --{option} /dev/zero")), &["/dev/zero", "past the limit"]);
+    }
+    let zeros = || fs::File::open("/dev/zero").unwrap();
+    refuse(capped("tokenize llama/hf").stdin(zeros()), &["standard input", "past the limit"]);
+    refuse(castiron("chat llama/hf --device cpu").stdin(zeros()), &["a line", "past the limit"]);
+    let doubling = "{% set ns = namespace(x='a') %}{% for _ in range(99) %}{% set ns.x = ns.x ~ ns.x %}{% endfor %}";
+    refuse(capped("tokenize llama/hf the --chat-template").arg(file(doubling).path()), &["does not end"]);
+}
+
+#[test]
+fn text_in_another_encoding_is_not_misread() {
+    for bytes in [&b"c\0a\0f\0e\0\n\0"[..], b"caf\xe9\n"] {
+        let text = file(bytes);
+        for words in ["run --prompt-file", "run the --messages", "run the --grammar", "tokenize the --chat-template"] {
+            let (command, options) = words.split_once(' ').unwrap();
+            refuse(castiron(&format!("{command} {MODEL} {options}")).arg(text.path()), &["save it as UTF-8"]);
+        }
+        refuse(castiron("chat llama/hf --device cpu").stdin(fs::File::open(&text).unwrap()), &["save it as UTF-8"]);
+    }
+}
+
+#[test]
+fn names_are_read_in_any_case() {
+    let words = "run llama/hf the -n 1 --device CPU --cpu-tier Portable --cache-type BF16 --quantize q8_0";
+    assert_eq!(json_lines(&mut castiron(words))[0]["device"], "cpu");
+}

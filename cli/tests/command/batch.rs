@@ -54,3 +54,20 @@ fn what_is_wrong_with_every_line_is_said_once() {
     refuse(greedy("--batch").arg(file("\n").path()), &["no requests"]);
     refuse(greedy("--regex (a --batch").arg(file("{\"prompt\": \"a\"}").path()), &["grammar"]);
 }
+
+#[test]
+fn results_hold_nothing_that_a_terminal_acts_on() {
+    let id = "\x1b[2J\u{9b}2J\u{202e}";
+    let batch = file(json!({"prompt": "a", "max_tokens": 0, "id": id}).to_string());
+    let line = succeed(greedy("--batch").arg(batch.path())).0;
+    assert!(line.contains(r"\u001b[2J\u009b2J\u202e"), "{line}");
+    assert_eq!(serde_json::from_str::<Value>(&line).unwrap()["id"], id);
+}
+
+#[test]
+fn a_line_past_the_limit_costs_only_its_own_result() {
+    let batch = file(format!("{}\n{}", json!({"prompt": "a".repeat(16 << 20)}), json!({"prompt": "a"})));
+    let output = String::from_utf8(greedy("--batch").arg(batch.path()).output().unwrap().stdout).unwrap();
+    let (first, second) = output.split_once('\n').unwrap();
+    assert!(first.contains("past the limit") && second.contains("\"tokens\""), "{output}");
+}

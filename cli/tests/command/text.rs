@@ -131,3 +131,11 @@ fn a_models_own_sampling_holds_until_it_is_overridden() {
     assert_ne!(tokens("--top-k 0"), raw["tokens"]);
     assert_eq!(tokens("--top-k 0 --temp 0"), raw["tokens"]);
 }
+
+#[test]
+fn a_prompt_keeps_windows_line_ends_and_says_so() {
+    let [plain, wide, marked] = as_saved("the\niron").map(|text| succeed(tokenize("--file").arg(text.path())));
+    assert_eq!((&wide, &plain.1[..]), (&marked, ""));
+    assert_eq!(wide.0, succeed(tokenize("").arg("the\r\niron\r\n\r\n")).0);
+    assert!(wide.1.contains("Windows line ends"), "{}", wide.1);
+}

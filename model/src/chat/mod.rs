@@ -1,8 +1,10 @@
 //! Conversations, and the templates that turn them into prompts.
 
+mod budget;
 mod forms;
 mod jinja;
 mod message;
+mod program;
 mod python;
 mod sources;
 
@@ -13,8 +15,8 @@ use minijinja::{Environment, ErrorKind, value::Serde};
 use serde_json::{Map, Value, json};
 pub(crate) use sources::export;
 
-use self::sources::Sources;
-use crate::{Error, ReplyReader, Result, Tokenizer, reply::Convention, source::Source, tokenizer};
+use self::{program::Program, sources::Sources};
+use crate::{Error, MAX_TEXT_BYTES, ReplyReader, Result, Tokenizer, reply::Convention, source::Source, tokenizer};
 
 const DEFAULT: &str = "template";
 const TOOL_USE: &str = "tool_use";
@@ -56,12 +58,13 @@ impl Default for ChatOptions {
 #[derive(Debug)]
 pub struct ChatTemplate {
     environment: Environment<'static>,
-    outlines: BTreeMap<&'static str, Outline>,
+    variants: BTreeMap<&'static str, Variant>,
 }
 
-/// What one template's source tells.
+/// One of a model's templates, and what its source tells.
 #[derive(Debug)]
-struct Outline {
+struct Variant {
+    program: Program,
     /// The variables that it may read.
     inputs: HashSet<String>,
     convention: Convention,
@@ -72,7 +75,7 @@ impl ChatTemplate {
     /// [`Tokenizer::named_tokens`] gives them.
     pub fn new(source: &str, named_tokens: impl IntoIterator<Item = (&'static str, String)>) -> Result<Self> {
         let mut template =
-            Self { environment: jinja::environment().map_err(Error::template)?, outlines: BTreeMap::new() };
+            Self { environment: jinja::environment().map_err(Error::template)?, variants: BTreeMap::new() };
         for (variable, text) in named_tokens {
             template.environment.add_global(variable, text);
         }
@@ -93,7 +96,7 @@ impl ChatTemplate {
 
     /// What reads the reply to a `prompt` that [`encode`](Self::encode) made with these options.
     pub fn reader(&self, tokenizer: &Tokenizer, prompt: &[u32], options: &ChatOptions) -> ReplyReader {
-        ReplyReader::new(self.outlines[self.name_for(options)].convention, tokenizer, prompt, &options.tools)
+        ReplyReader::new(self.variant(options).convention, tokenizer, prompt, &options.tools)
     }
 
     pub(crate) fn read(source: &Source) -> Result<Option<Self>> {
@@ -107,31 +110,24 @@ impl ChatTemplate {
         if source.trim().is_empty() {
             return Err(Error::template("it is empty"));
         }
-        let inputs = jinja::add_template(&mut self.environment, name, source).map_err(Error::template)?;
-        self.outlines.insert(name, Outline { inputs, convention: Convention::of(source) });
+        let (program, inputs) = jinja::compile(&self.environment, name, source).map_err(Error::template)?;
+        self.variants.insert(name, Variant { program, inputs, convention: Convention::of(source) });
         Ok(())
     }
 
-    fn name_for(&self, options: &ChatOptions) -> &'static str {
-        if !options.tools.is_empty() && self.outlines.contains_key(TOOL_USE) { TOOL_USE } else { DEFAULT }
+    fn variant(&self, options: &ChatOptions) -> &Variant {
+        self.variants.get(TOOL_USE).filter(|_| !options.tools.is_empty()).unwrap_or(&self.variants[DEFAULT])
     }
 
     /// Every string that the caller supplied passes through `protect`.
     fn render_with(&self, messages: &[Message], options: &ChatOptions, protect: Protect) -> Result<String> {
-        let name = self.name_for(options);
-        let template = self.environment.get_template(name).map_err(Error::template)?;
-        let variables = variables(options, &self.outlines[name].inputs)?;
+        let Variant { program, inputs, .. } = self.variant(options);
+        let variables = variables(options, inputs)?;
         let render = |messages: &[Message]| {
             let mut context = variables.clone();
             context["messages"] = json!(messages);
-            template.render(Serde(protected(context, protect))).map_err(|error| match error.kind() {
-                ErrorKind::OutOfFuel => Error::template(format!(
-                    "it does not end within {} steps on {} messages",
-                    jinja::FUEL,
-                    messages.len()
-                )),
-                _ => Error::template(error),
-            })
+            let fuel = budget::fuel(messages.len(), within_limit(text_bytes(&context))?);
+            self.run(program, protected(context, protect), fuel)
         };
         let render_or_simplify = |messages: &[Message]| {
             render(messages).or_else(|error| forms::simplified(messages).map_or(Err(error), |simple| render(&simple)))
@@ -141,6 +137,18 @@ impl ChatTemplate {
         render_or_simplify(&messages).or_else(|error| {
             forms::without_preambles(&messages).map_or(Err(error), |messages| render_or_simplify(&messages))
         })
+    }
+
+    fn run(&self, program: &Program, context: Value, fuel: u64) -> Result<String> {
+        let mut environment = self.environment.clone();
+        environment.set_fuel(Some(fuel));
+        let text = program.run(&environment, Serde(context).into()).map_err(|error| match error.kind() {
+            ErrorKind::OutOfFuel => {
+                Error::template(format!("it does not end within this conversation's limit of {fuel} steps"))
+            }
+            _ => Error::template(error),
+        })?;
+        within_limit(text.len()).map(|_| text)
     }
 }
 
@@ -177,4 +185,18 @@ fn protected(value: Value, protect: Protect) -> Value {
         }
         other => other,
     }
+}
+
+fn text_bytes(value: &Value) -> usize {
+    match value {
+        Value::String(text) => text.len(),
+        Value::Array(items) => items.iter().map(text_bytes).sum(),
+        Value::Object(fields) => fields.iter().map(|(key, item)| key.len() + text_bytes(item)).sum(),
+        _ => 0,
+    }
+}
+
+fn within_limit(bytes: usize) -> Result<usize> {
+    let too_long = || Error::template(format!("the prompt has {bytes} bytes, and the limit is {MAX_TEXT_BYTES}"));
+    Some(bytes).filter(|&bytes| bytes <= MAX_TEXT_BYTES).ok_or_else(too_long)
 }

@@ -6,10 +6,9 @@ use minijinja::{
 };
 
 use super::jinja::failure;
-use crate::tokenizer::MARKER;
+use crate::{MAX_TEXT_BYTES, tokenizer::MARKER};
 
 const MAX_INDENT: usize = 64;
-const MAX_DEPTH: usize = 128;
 
 struct Style {
     /// Whether scalars are Python's literals, and not JSON's.
@@ -37,7 +36,7 @@ pub(super) fn tojson(value: &Value, options: Kwargs) -> Result<String, Error> {
         ensure_ascii: flag("ensure_ascii")?,
     };
     options.assert_all_used()?;
-    style.write(value, 0)
+    style.spell(value)
 }
 
 pub(super) fn string(value: &Value) -> Result<String, Error> {
@@ -51,7 +50,7 @@ pub(super) fn string(value: &Value) -> Result<String, Error> {
     }
     let (item_separator, key_separator) = (", ".into(), ": ".into());
     Style { literals: true, indent: None, item_separator, key_separator, sort_keys: false, ensure_ascii: false }
-        .write(value, 0)
+        .spell(value)
 }
 
 /// Rust chooses an exponent where Python does, but gives it neither a plus sign nor two digits.
@@ -64,38 +63,48 @@ fn float(number: f64) -> String {
 }
 
 impl Style {
-    fn write(&self, value: &Value, depth: usize) -> Result<String, Error> {
-        if depth > MAX_DEPTH {
-            return Err(failure("the value is nested too deeply for JSON"));
-        }
-        match value.kind() {
-            ValueKind::Map => {
-                let mut keys: Vec<Value> = value.try_iter()?.collect();
-                if self.sort_keys {
-                    keys.sort();
-                }
-                let entry = |key: &Value| {
-                    let item = self.write(&value.get_item(key)?, depth + 1)?;
-                    let key = if self.literals { key.clone() } else { key.to_string().into() };
-                    Ok(format!("{}{}{item}", self.scalar(&key)?, self.key_separator))
-                };
-                Ok(format!("{{{}}}", self.join(keys.iter().map(entry), depth)?))
-            }
-            ValueKind::Seq | ValueKind::Iterable => {
-                Ok(format!("[{}]", self.join(value.try_iter()?.map(|item| self.write(&item, depth + 1)), depth)?))
-            }
-            _ => self.scalar(value),
-        }
+    /// The value's depth and size have been [paid for](super::budget).
+    fn spell(&self, value: &Value) -> Result<String, Error> {
+        let mut text = String::new();
+        self.write(value, 0, &mut text)?;
+        Ok(text)
     }
 
-    fn join(&self, items: impl Iterator<Item = Result<String, Error>>, depth: usize) -> Result<String, Error> {
-        let items = items.collect::<Result<Vec<_>, _>>()?;
-        let new_line = |depth| match self.indent {
-            Some(indent) if !items.is_empty() => format!("\n{}", " ".repeat(indent * depth)),
-            _ => String::new(),
+    fn write(&self, value: &Value, depth: usize, text: &mut String) -> Result<(), Error> {
+        let (open, close) = match value.kind() {
+            ValueKind::Map => ('{', '}'),
+            ValueKind::Seq | ValueKind::Iterable => ('[', ']'),
+            _ => return self.scalar(value).map(|scalar| text.push_str(&scalar)),
         };
-        let separator = self.item_separator.clone() + &new_line(depth + 1);
-        Ok(new_line(depth + 1) + &items.join(&separator) + &new_line(depth))
+        let (is_map, mut items) = (value.kind() == ValueKind::Map, Vec::from_iter(value.try_iter()?));
+        if is_map && self.sort_keys {
+            items.sort();
+        }
+        text.push(open);
+        for (index, item) in items.iter().enumerate() {
+            text.push_str(if index > 0 { &self.item_separator } else { "" });
+            self.start_line(depth + 1, text);
+            if is_map {
+                text.push_str(&self.scalar(&if self.literals { item.clone() } else { item.to_string().into() })?);
+                text.push_str(&self.key_separator);
+            }
+            self.write(&if is_map { value.get_item(item)? } else { item.clone() }, depth + 1, text)?;
+            if text.len() > MAX_TEXT_BYTES {
+                return Err(failure(format!("a value's text is past the limit of {MAX_TEXT_BYTES} bytes")));
+            }
+        }
+        if !items.is_empty() {
+            self.start_line(depth, text);
+        }
+        text.push(close);
+        Ok(())
+    }
+
+    fn start_line(&self, depth: usize, text: &mut String) {
+        if let Some(indent) = self.indent {
+            text.push('\n');
+            text.push_str(&" ".repeat(indent * depth));
+        }
     }
 
     fn scalar(&self, value: &Value) -> Result<String, Error> {

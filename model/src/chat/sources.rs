@@ -2,7 +2,7 @@
 
 use serde::Deserialize;
 
-use crate::{Result, files, folder::Folder, gguf::Field, source::Source};
+use crate::{Result, files, folder::Folder, gguf::Field, limits, source::Source};
 
 const KEY: &str = "tokenizer.chat_template";
 const TOOL_USE_KEY: &str = "tokenizer.chat_template.tool_use";
@@ -41,13 +41,16 @@ impl Sources {
             template: String,
         }
 
-        let file = |name| Some(folder.path.join(name)).filter(|path| path.exists()).map(|path| files::read_text(&path));
+        let file = |name| {
+            Some(folder.path.join(name))
+                .filter(|path| path.exists())
+                .map(|path| files::read_text(&path, limits::SETTINGS))
+        };
         if let Some(default) = file("chat_template.jinja") {
             return Ok(Self::new(Some(default?), file("additional_chat_templates/tool_use.jinja").transpose()?));
         }
         // The second is where older multimodal checkpoints have it.
-        for name in ["tokenizer_config.json", "chat_template.json"] {
-            let settings = folder.settings(name)?;
+        for settings in [folder.tokenizer_settings()?, &folder.settings("chat_template.json")?] {
             match settings.optional("chat_template")? {
                 None => {}
                 Some(Templates::One(source)) => return Ok(Self::new(Some(source), None)),

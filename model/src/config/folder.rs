@@ -7,7 +7,6 @@ use super::{Config, Layer, LayerKind, Mixture, RopeConfig, layer_count};
 use crate::{
     Result,
     architectures::{Architecture, ModelType},
-    files,
     settings::Settings,
 };
 
@@ -17,7 +16,7 @@ const TIED: &str = "tie_word_embeddings";
 
 /// The language model's settings, over the defaults of a JSON object. A null overrides any default but an object.
 pub(crate) fn language_model(file: &Settings, defaults: Value) -> Result<Settings> {
-    let mut fields: Map<String, Value> = files::read_json(file.path())?;
+    let mut fields = file.to_map();
     let own = if let Some(Value::Object(text)) = fields.get_mut(TEXT) { text } else { &mut fields };
     for (key, default) in defaults.as_object().into_iter().flatten() {
         if own.get(key).is_none_or(|value| value.is_null() && default.is_object()) {

@@ -2,7 +2,7 @@
 
 use std::{borrow::Cow, fmt::Display, path::Path};
 
-use crate::{Error, Result, files::DOWNLOAD_AGAIN};
+use crate::{Error, Result, files::DOWNLOAD_AGAIN, limits};
 
 /// A position in a file.
 pub(super) struct Cursor<'a> {
@@ -44,6 +44,14 @@ impl<'a> Cursor<'a> {
         self.raw_string().map(String::from_utf8_lossy)
     }
 
+    /// The name of a key or a tensor, which becomes the subject.
+    pub fn name(&mut self) -> Result<String> {
+        let name = self.raw_string()?;
+        limits::NAME.check(self.path, name.len())?;
+        self.subject = String::from_utf8_lossy(name);
+        Ok(self.subject.to_string())
+    }
+
     /// A count of items of at least `item_bytes` each. The file must have room for them, which bounds allocations.
     pub fn count(&mut self, item_bytes: u64) -> Result<usize> {
         let count = self.u64()?;
@@ -58,9 +66,11 @@ impl<'a> Cursor<'a> {
         self.malformed(format!("needs {needed} bytes, but the file ends after {}; {DOWNLOAD_AGAIN}", self.left()))
     }
 
-    /// Fails unless so many bytes lie ahead.
+    /// Fails unless so many bytes lie ahead, and within the limit.
     fn expect(&self, bytes: u64) -> Result<usize> {
-        usize::try_from(bytes).ok().filter(|&bytes| bytes <= self.left()).ok_or_else(|| self.cut_short(bytes))
+        let present = usize::try_from(bytes).ok().filter(|&bytes| bytes <= self.left());
+        let bytes = present.ok_or_else(|| self.cut_short(bytes))?;
+        limits::TABLES.check(self.path, self.position + bytes).map(|_| bytes)
     }
 
     fn left(&self) -> usize {

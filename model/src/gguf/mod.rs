@@ -6,6 +6,8 @@
 mod cursor;
 mod field;
 mod split;
+#[cfg(test)]
+mod tests;
 mod value;
 mod write;
 
@@ -24,9 +26,9 @@ pub(crate) use self::{
     write::{Outgoing, write},
 };
 use crate::{
-    Error, Result, files,
+    Error, Result, files, limits,
     settings::Settings,
-    tensor::{Tensor, Tensors},
+    tensor::{Tensor, Tensors, proven},
 };
 
 /// The key of the tokens' texts.
@@ -51,8 +53,8 @@ pub(crate) struct Gguf {
 }
 
 /// A row of the table of tensors.
-struct Entry<'a> {
-    name: Cow<'a, str>,
+struct Entry {
+    name: String,
     weight_type: WeightType,
     shape: Vec<usize>,
     offset: u64,
@@ -73,10 +75,9 @@ impl Gguf {
         let tensor_count = cursor.count(LEAST_TENSOR_BYTES)?;
         cursor.subject = "the metadata".into();
         let (mut values, mut arrays, mut fields) = (Map::new(), HashMap::new(), Vec::new());
-        for _ in 0..cursor.count(LEAST_METADATA_BYTES)? {
+        for _ in 0..limits::KEYS.check(path, cursor.count(LEAST_METADATA_BYTES)?)? {
             cursor.subject = "the metadata".into();
-            cursor.subject = cursor.string()?;
-            let (key, start) = (cursor.subject.to_string(), cursor.position);
+            let (key, start) = (cursor.name()?, cursor.position);
             let value = match Kind::read(&mut cursor)? {
                 Kind::Array => {
                     arrays.insert(key.clone(), Array::skip(&mut cursor)?);
@@ -115,6 +116,11 @@ impl Gguf {
         })
     }
 
+    /// A list of token ids, which is empty if the key is absent.
+    pub fn ids(&self, key: &str) -> Result<Vec<u32>> {
+        if self.metadata.has(key) { self.numbers(key) } else { Ok(Vec::new()) }
+    }
+
     /// The id of the token in a role such as `bos`, which is within the vocabulary.
     pub fn token_id(&self, role: &str) -> Result<Option<u32>> {
         let key = format!("tokenizer.ggml.{role}_token_id");
@@ -131,8 +137,11 @@ impl Gguf {
     fn read_tensors(&self, tensors: &mut Tensors) -> Result<()> {
         let alignment = self.metadata.size("general.alignment", Some(DEFAULT_ALIGNMENT))?;
         let mut cursor = self.cursor(self.tensor_table, "");
-        let entries = (0..self.tensor_count).map(|_| Entry::read(&mut cursor)).collect::<Result<Vec<_>>>()?;
+        limits::TENSORS.check(cursor.path, tensors.len() + self.tensor_count)?;
+        let mut entries = (0..self.tensor_count).map(|_| Entry::read(&mut cursor)).collect::<Result<Vec<_>>>()?;
+        entries.sort_by_key(|entry| (entry.offset, entry.size));
         let data = cursor.position.next_multiple_of(alignment);
+        let mut free = data;
 
         for Entry { name, weight_type, shape, offset, size } in entries {
             let start = data.saturating_add(usize::try_from(offset).unwrap_or(usize::MAX));
@@ -142,9 +151,14 @@ impl Gguf {
             }
             let bytes = self.file.slice(start..start.saturating_add(size));
             let bytes = bytes.ok_or_else(|| cursor.cut_short(size as u64))?;
-            if tensors.insert(name.to_string(), Tensor::new(weight_type, shape, bytes)).is_some() {
+            if tensors.insert(name.clone(), Tensor::new(weight_type, proven(shape), bytes)).is_some() {
                 return Err(cursor.malformed("occurs twice"));
             }
+            // Shared bytes would let a small file fill any memory.
+            if start < free {
+                return Err(cursor.malformed("lies within another tensor"));
+            }
+            free = start + size;
         }
         Ok(())
     }
@@ -172,11 +186,10 @@ fn check_magic_and_version(cursor: &mut Cursor) -> Result<()> {
     }
 }
 
-impl<'a> Entry<'a> {
-    fn read(cursor: &mut Cursor<'a>) -> Result<Self> {
+impl Entry {
+    fn read(cursor: &mut Cursor) -> Result<Self> {
         cursor.subject = "the table of tensors".into();
-        let name = cursor.string()?;
-        cursor.subject = name.clone();
+        let name = cursor.name()?;
         let rank = cursor.u32()?;
         if rank > MAX_RANK {
             return Err(cursor.malformed(format!("has {rank} dimensions, and the most is {MAX_RANK}")));

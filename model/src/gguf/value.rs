@@ -3,7 +3,7 @@
 use serde_json::Value;
 
 use super::cursor::Cursor;
-use crate::Result;
+use crate::{Result, limits};
 
 /// A type of value, in the order of GGUF's ids.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -74,7 +74,7 @@ impl Array {
     /// Notes where an array is, and moves past it.
     pub fn skip(cursor: &mut Cursor) -> Result<Self> {
         let element = Kind::read(cursor)?;
-        let length = cursor.count(element.least_bytes())?;
+        let length = limits::ARRAY.check(cursor.path, cursor.count(element.least_bytes())?)?;
         let position = cursor.position;
         match element {
             Kind::Array => return Err(cursor.malformed("is an array of arrays")),

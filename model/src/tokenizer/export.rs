@@ -6,7 +6,7 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 
 use super::{
-    folder::{self, FILE},
+    folder::{self, FILE, steps},
     keys::{self, BYTE, CONTROL, NORMAL, UNKNOWN, UNUSED, USER_DEFINED},
     names,
     pre_tokenizers::{DIGIT, Family},
@@ -209,14 +209,6 @@ fn sentencepiece_scheme(path: &Path, document: &Value) -> Result<Fields> {
     ];
     fields.extend(scheme.map(|scheme| (keys::PREPEND_SCHEME, scheme.into())));
     Ok(fields)
-}
-
-/// The members of a component, however its sequences nest.
-fn steps<'a>(component: &'a Value, members: &str) -> Vec<&'a Value> {
-    match component[members].as_array() {
-        Some(list) => list.iter().flat_map(|member| steps(member, members)).collect(),
-        None => Vec::from_iter(Some(component).filter(|component| !component.is_null())),
-    }
 }
 
 fn unsupported_normalizer(path: &Path, document: &Value) -> Error {

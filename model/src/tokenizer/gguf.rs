@@ -3,6 +3,7 @@
 use std::{
     borrow::Cow,
     collections::{BTreeMap, HashSet},
+    path::Path,
 };
 
 use serde::de::DeserializeOwned;
@@ -26,6 +27,7 @@ use super::{
 use crate::{
     Error, Result,
     gguf::{Gguf, TOKENS},
+    limits,
     settings::Settings,
 };
 
@@ -59,7 +61,7 @@ pub(super) fn read(file: &Gguf) -> Result<Parts> {
     let mut tokens = read_tokens(file)?;
     mark_stripping(file, &model, &mut tokens)?;
     let merges = match model == keys::SENTENCEPIECE && file.array_length(MERGES).unwrap_or(0) == 0 {
-        true => derive_merges(&tokens, &per_token(file, SCORES, tokens.len())?),
+        true => derive_merges(settings.path(), &tokens, &per_token(file, SCORES, tokens.len())?)?,
         false => read_merges(file)?,
     };
     let pipeline = scheme.assemble(&tokens, merges);
@@ -76,7 +78,7 @@ pub(super) fn read(file: &Gguf) -> Result<Parts> {
         true => Some(id("bos")?.or(usual_bos).ok_or_else(|| settings.missing("tokenizer.ggml.bos_token_id"))?),
         false => None,
     };
-    let mut end_tokens = ids(file, keys::END_IDS)?;
+    let mut end_tokens = file.ids(keys::END_IDS)?;
     end_tokens.extend([id("eos")?.or(usual_eos), id("eot")?, id("eom")?].into_iter().flatten());
     Ok(Parts { pipeline, bos, end_tokens })
 }
@@ -165,14 +167,17 @@ impl Token<'_> {
 }
 
 fn read_tokens(file: &Gguf) -> Result<Vec<Token<'_>>> {
-    let texts = file.strings(TOKENS)?;
+    let (path, texts) = (file.metadata.path(), file.strings(TOKENS)?);
+    limits::TOKEN.check(path, texts.iter().map(|text| text.len()).max().unwrap_or(0))?;
     let kinds = if file.metadata.has(TYPES) { per_token(file, TYPES, texts.len())? } else { vec![NORMAL; texts.len()] };
+    limits::ADDED_TOKENS
+        .check(path, kinds.iter().filter(|kind| [CONTROL, UNKNOWN, USER_DEFINED].contains(kind)).count())?;
     Ok((0..).zip(texts).zip(kinds).map(|((id, text), kind)| Token { id, text, kind, strips: [false; 2] }).collect())
 }
 
 fn mark_stripping(file: &Gguf, model: &str, tokens: &mut [Token]) -> Result<()> {
     for (side, key) in [keys::LEFT_STRIPPING_IDS, keys::RIGHT_STRIPPING_IDS].into_iter().enumerate() {
-        for id in ids(file, key)? {
+        for id in file.ids(key)? {
             let beyond = || file.metadata.invalid(key, format!("{id} is beyond the vocabulary"));
             tokens.get_mut(id as usize).ok_or_else(beyond)?.strips[side] = true;
         }
@@ -186,10 +191,6 @@ fn mark_stripping(file: &Gguf, model: &str, tokens: &mut [Token]) -> Result<()> 
         }
     }
     Ok(())
-}
-
-fn ids(file: &Gguf, key: &str) -> Result<Vec<u32>> {
-    if file.metadata.has(key) { file.numbers(key) } else { Ok(Vec::new()) }
 }
 
 fn per_token<T: DeserializeOwned>(file: &Gguf, key: &str, tokens: usize) -> Result<Vec<T>> {
@@ -209,17 +210,19 @@ fn read_merges(file: &Gguf) -> Result<Merges> {
 
 /// SentencePiece joins whichever neighbours form the best-scored token. As merges, that is every way to cut a token
 /// into two others, in order of score. Longer parts win ties, as in transformers.
-fn derive_merges(tokens: &[Token], scores: &[f32]) -> Merges {
+fn derive_merges(path: &Path, tokens: &[Token], scores: &[f32]) -> Result<Merges> {
     let normal = || tokens.iter().filter(|token| token.kind == NORMAL);
     let known: HashSet<&str> = normal().map(|token| &*token.text).collect();
-    let mut merges = Vec::new();
+    let (mut merges, mut bytes) = (Vec::new(), 0);
     for token in normal() {
+        let (length, before) = (limits::SCORED_TOKEN.check(path, token.text.len())?, merges.len());
         let cuts = token.text.char_indices().skip(1).map(|(at, _)| token.text.split_at(at));
         let valid = cuts.filter(|(left, right)| known.contains(left) && known.contains(right));
         merges.extend(valid.map(|(left, right)| (scores[token.id as usize], left, right)));
+        bytes = limits::DERIVED_MERGES.check(path, bytes + (merges.len() - before) * length)?;
     }
     merges.sort_by(|(score, left, right), (other_score, other_left, other_right)| {
         other_score.total_cmp(score).then((other_left.len(), other_right.len()).cmp(&(left.len(), right.len())))
     });
-    merges.into_iter().map(|(_, left, right)| (left.into(), right.into())).collect()
+    Ok(merges.into_iter().map(|(_, left, right)| (left.into(), right.into())).collect())
 }

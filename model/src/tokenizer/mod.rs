@@ -75,8 +75,7 @@ impl Tokenizer {
     /// The ids of trusted text, in which the names of control tokens stand for those tokens. Adds no BOS.
     pub fn encode_with_controls(&self, text: &str) -> Result<Vec<u32>> {
         let options = EncodeOptions::no_specials().without_padding().without_truncation();
-        let encodings =
-            self.pipeline.encode(text, &options).wait().map_err(|error| Error::Tokenize(error.to_string()))?;
+        let encodings = self.pipeline.encode(text, &options).wait().map_err(Error::tokenize)?;
         Ok(encodings.iter().flat_map(|encoding| encoding.ids()).copied().collect())
     }
 
@@ -154,7 +153,7 @@ fn token_bytes(pipeline: &Pipeline, end_tokens: &[u32]) -> Vec<Vec<u8>> {
         );
     }
     for (id, token) in pipeline.get_added_vocabulary().get_added_tokens_decoder() {
-        let hidden = token.special && (!names::frames(&token.content) || end_tokens.contains(&id));
+        let hidden = token.special && (!names::frames(&token.content) || end_tokens.binary_search(&id).is_ok());
         match (hidden, byte_level) {
             (true, _) => set(id, Vec::new()),
             (false, true) => set(id, token.content.into_bytes()),

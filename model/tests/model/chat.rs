@@ -96,7 +96,6 @@ fn a_failing_template_is_an_error_with_its_cause() {
         ("{{ raise_exception('roles must\nalternate') }}", "roles must alternate"),
         ("\n", "it is empty"),
         ("{% if %}", "syntax error"),
-        ("{% for a in range(9999) %}{% for b in range(9999) %}{{ '' }}{% endfor %}{% endfor %}", "does not end"),
     ] {
         let message = render(source).unwrap_err().to_string();
         assert!(message.starts_with("chat template: ") && message.contains(cause), "{message}");

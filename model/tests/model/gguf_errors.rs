@@ -60,6 +60,8 @@ fn damaged_fields_are_named() {
         (matrix(TYPE, &[99]), "tensor type 99, of blk.0.attn_q.weight, is not supported"),
         (matrix(OFFSET, &[1]), "is not a multiple of 32"),
         (matrix(OFFSET, &(u64::MAX - 31).to_le_bytes()), "needs 8704 bytes, but the file ends after 0"),
+        (matrix(OFFSET, &[0; 8]), "lies within another tensor"),
+        (matrix(COLUMNS, &[[0; 8], HUGE].concat()), "blk.0.attn_q.weight is [0], but"),
         (Gguf::new().hide(MATRIX), "the tensor blk.0.attn_q.weight is missing"),
         (Gguf::new().with_scalar(MATRIX), "blk.0.attn_q.weight: occurs twice"),
         (Gguf::new().with_scalar("blk.0.attn_q_norm.weight"), "the tensor blk.0.attn_q_norm.weight in a 2-layer"),
@@ -124,6 +126,12 @@ fn no_damaged_byte_in_the_header_causes_a_panic_or_a_long_message() {
         }
     }
     assert!(rejected > 0);
+}
+
+#[test]
+fn no_escape_in_a_models_name_reaches_its_caller() {
+    let file = Gguf::new().set("general.name", "a\x1b]0;b\x07\u{202e}").save();
+    assert_eq!(ModelFile::open(&file).unwrap().info().name, r"a\u{1b}]0;b\u{7}\u{202e}");
 }
 
 /// The fixture as three files, of which only the second has tensors.

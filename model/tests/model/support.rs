@@ -168,11 +168,15 @@ impl Gguf {
         )
     }
 
-    /// Adds an F32 tensor of one element, which is 8: it shares the last values of `rope_freqs`.
-    pub fn with_scalar(self, name: &str) -> Self {
+    /// Adds an F32 tensor of one element, which is 8, after all the others.
+    pub fn with_scalar(mut self, name: &str) -> Self {
+        // The last entry of the table is that of a vector: a rank, a length, a type and an offset.
+        let data = (self.after("output_norm.weight").unwrap() + 24).next_multiple_of(Self::ALIGNMENT);
+        let offset = (self.0.len() - data) as u64;
+        self.0.extend(8f32.to_le_bytes().repeat(Self::ALIGNMENT / 4));
         let first = "rope_freqs.weight";
         let table = self.after(first).unwrap() - string(first).len();
-        let (rank, length, weight_type, offset) = (1u32, 1u64, 0u32, 96u64);
+        let (rank, length, weight_type) = (1u32, 1u64, 0u32);
         let fields =
             [&rank.to_le_bytes()[..], &length.to_le_bytes(), &weight_type.to_le_bytes(), &offset.to_le_bytes()];
         self.insert(table, Self::TENSOR_COUNT, [string(name), fields.concat()].concat())
@@ -198,6 +202,6 @@ impl Gguf {
     }
 }
 
-fn string(text: &str) -> Vec<u8> {
+pub fn string(text: &str) -> Vec<u8> {
     [&(text.len() as u64).to_le_bytes(), text.as_bytes()].concat()
 }
