@@ -68,6 +68,7 @@ pub fn compile(args: CompileArgs) -> Result {
         None => castiron_bench::check::graphs(&args.selection.cases(false)?)?,
     };
     for target in args.target {
+        let target = target.to_ascii_lowercase();
         let compile = if target.starts_with("gfx") { hip::compile } else { cuda::compile };
         let busy = terminal::spinner(format!("compiling for {target}"));
         let count = compile(&target, &graphs, &options)?;
@@ -94,7 +95,7 @@ pub fn setup(args: SetupArgs) -> Result {
         Ok(found) if args.cuda.is_none() => found,
         _ => {
             terminal::note(format_args!("installing NVIDIA's NVRTC for CUDA {version} with pip"));
-            Nvrtc::install(version)?
+            Nvrtc::install_with_progress(version, loading::progress())?
         }
     });
     Ok(())

@@ -147,6 +147,14 @@ impl ModelFile {
         Catalog::new(&self.source, self.architecture, &self.config, &self.tensors)
     }
 
+    /// Stops the files' pages counting as this process's memory, until they are read again.
+    pub fn release(&self) {
+        self.tensors.values().for_each(|tensor| tensor.bytes.release());
+        if let Source::Gguf(file) = &self.source {
+            file.release();
+        }
+    }
+
     /// Builds the tokenizer, which for a large vocabulary is worth a thread of its own.
     pub fn tokenizer(&self) -> Result<Tokenizer> {
         Tokenizer::read(&self.source)

@@ -4,7 +4,7 @@ mod input;
 
 use std::{fs, path::PathBuf};
 
-use castiron::{ChatTemplate, Conversation, Error, Finish, Message, Prompt, Settings, ToolCall};
+use castiron::{ChatTemplate, Conversation, Error, Finish, Message, Prompt, Settings, ToolCall, graph};
 
 use self::input::{Input, Typed};
 use crate::{
@@ -229,9 +229,10 @@ impl Session {
     }
 }
 
-/// Someone who types can try something else. A script cannot.
+/// Someone who types can try something else. A script cannot, and nor can a job that has lost a rank.
 fn survive(error: Box<dyn std::error::Error>) -> Result {
-    if !terminal::input_is_typed() {
+    let is_lost = matches!(error.downcast_ref(), Some(Error::Backend(graph::Error::Ranks(_))));
+    if is_lost || !terminal::input_is_typed() {
         return Err(error);
     }
     terminal::fail(error);

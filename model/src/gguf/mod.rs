@@ -99,6 +99,11 @@ impl Gguf {
         self.fields.iter().map(|(key, range)| (key.clone(), Field(self.file[range.clone()].into()))).collect()
     }
 
+    /// See [`Bytes::release`].
+    pub fn release(&self) {
+        self.file.release();
+    }
+
     pub fn array_length(&self, key: &str) -> Option<usize> {
         self.arrays.get(key).map(|array| array.length)
     }

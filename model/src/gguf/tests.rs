@@ -83,7 +83,7 @@ impl Contents {
         };
         let folder = TempDir::new().unwrap();
         let path = folder.path().join("random.gguf");
-        let size = write(&path, &self.fields(), &Vec::from_iter(self.tensors.iter().map(outgoing)), &|_, _| {});
+        let size = write(&path, &self.fields(), self.tensors.iter().map(outgoing).collect(), &|_, _| {});
         assert_eq!(size.unwrap(), fs::metadata(&path).unwrap().len());
         (folder, path)
     }

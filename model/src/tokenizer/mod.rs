@@ -9,21 +9,22 @@ mod names;
 mod pre_tokenizers;
 mod shield;
 mod spelling;
+mod token_bytes;
 
 use std::{collections::BTreeMap, fmt, path::Path};
 
 pub use decoder::TextDecoder;
-use tokenizers::{EncodeOptions, Tokenizer as Pipeline, pipeline::Model};
+use tokenizers::{EncodeOptions, Tokenizer as Pipeline};
 
-use self::shield::Shield;
 pub(crate) use self::{export::export, names::named_tokens, shield::MARKER};
+use self::{shield::Shield, token_bytes::TokenBytes};
 use crate::{Error, Result, Vocabulary, source::Source};
 
 /// A model's own tokenizer. It is `Send` and `Sync`.
 pub struct Tokenizer {
     pipeline: Pipeline,
     shield: Shield,
-    token_bytes: Vec<Vec<u8>>,
+    token_bytes: TokenBytes,
     controls: BTreeMap<u32, String>,
     bos: Option<u32>,
     end_tokens: Vec<u32>,
@@ -58,7 +59,7 @@ impl Tokenizer {
         end_tokens.sort_unstable();
         end_tokens.dedup();
         let shield = Shield::new(names.iter().cloned());
-        let (token_bytes, named_tokens) = (token_bytes(&pipeline, &end_tokens), named_tokens(source)?);
+        let (token_bytes, named_tokens) = (TokenBytes::new(&pipeline, &end_tokens), named_tokens(source)?);
         Ok(Self { pipeline, shield, token_bytes, controls, bos, end_tokens, named_tokens })
     }
 
@@ -102,7 +103,7 @@ impl Tokenizer {
     /// What a token adds to the text, which may be part of a character. Empty for unknown ids and for control tokens,
     /// other than those that frame thinking and tool calls inside a reply.
     pub fn token_bytes(&self, token: u32) -> &[u8] {
-        self.token_bytes.get(token as usize).map_or(&[], Vec::as_slice)
+        self.token_bytes.get(token)
     }
 
     /// The name of a control token, such as `<|im_start|>`. `None` for any other token.
@@ -117,7 +118,7 @@ impl Tokenizer {
     /// The control token of this name, or else the one token that is this text.
     pub(crate) fn token_named(&self, text: &str) -> Option<u32> {
         let control = self.controls.iter().find(|(_, name)| *name == text).map(|(&id, _)| id);
-        control.or_else(|| (0..).zip(&self.token_bytes).find(|(_, bytes)| *bytes == text.as_bytes()).map(|(id, _)| id))
+        control.or_else(|| self.token_bytes.find(text.as_bytes()))
     }
 
     /// The text of whole tokens, with U+FFFD for bytes that form no character.
@@ -136,29 +137,4 @@ impl fmt::Debug for Tokenizer {
             .field("end_tokens", &self.end_tokens)
             .finish_non_exhaustive()
     }
-}
-
-/// What each token adds to the text, by id.
-fn token_bytes(pipeline: &Pipeline, end_tokens: &[u32]) -> Vec<Vec<u8>> {
-    let byte_level = matches!(pipeline.get_model(), Model::BPE(model) if model.is_byte_level());
-    let mut table = Vec::new();
-    let mut set = |id: u32, bytes| {
-        table.resize(table.len().max(id as usize + 1), Vec::new());
-        table[id as usize] = bytes;
-    };
-    for (token, id) in pipeline.get_vocab(false) {
-        set(
-            id,
-            if byte_level { spelling::byte_level(&token).unwrap_or_default() } else { spelling::sentencepiece(&token) },
-        );
-    }
-    for (id, token) in pipeline.get_added_vocabulary().get_added_tokens_decoder() {
-        let hidden = token.special && (!names::frames(&token.content) || end_tokens.binary_search(&id).is_ok());
-        match (hidden, byte_level) {
-            (true, _) => set(id, Vec::new()),
-            (false, true) => set(id, token.content.into_bytes()),
-            (false, false) => set(id, spelling::sentencepiece(&token.content)),
-        }
-    }
-    table
 }
