@@ -8,7 +8,7 @@ use memmap2::MmapMut;
 use crate::machine;
 
 /// The size of a huge page, on x86 and on Arm with its usual small ones.
-const HUGE_PAGE: usize = 2 << 20;
+pub const HUGE_PAGE: usize = 2 << 20;
 
 /// Zeroed bytes that start on a page.
 pub struct Buffer {

@@ -6,6 +6,7 @@
 mod activations;
 mod block;
 mod float;
+mod format;
 mod formats;
 mod grid;
 mod integer;
@@ -24,7 +25,7 @@ pub use stage::Matmul;
 pub use tiled::FEW_ROWS;
 
 use crate::{
-    buffer::Buffer,
+    buffer::{Buffer, HUGE_PAGE, size},
     cores::{Cores, Disjoint},
     math,
     simd::Simd,
@@ -37,6 +38,8 @@ pub const BAND: usize = 64;
 const STRIP: usize = 32;
 /// Inputs in a segment, which is a whole number of blocks of every type.
 const SEGMENT: usize = 512;
+/// The [`Sums`] of a task that is not on a tile unit: one for each of a product's matrices.
+const SUMS: usize = 2;
 /// Tasks for each thread, so that all end at about the same time.
 const TASKS_PER_THREAD: usize = 32;
 /// Multiplications that take about as long as handing a task to another thread.
@@ -93,14 +96,18 @@ impl<S: Simd> Product<S> {
 
 /// Runs the jobs together, over all threads.
 pub fn multiply<S: Simd>(cores: Cores<S>, jobs: &[Job<S>], scratch: &Scratch) {
-    let tasks = divide(jobs, cores.team.members());
+    let (tasks, mut rooms) = (divide(jobs, cores.team.members()), lock(&scratch.0));
+    let [plain, tiled] = rooms.each_mut().map(|room| Disjoint::<Sums>::new(bytemuck::cast_slice_mut(room)));
     cores.run(
         tasks.len(),
         #[inline(always)]
         |index, member| {
-            let (task, mut scratch) = (&tasks[index], lock(&scratch.0[member]));
-            let sums = bytemuck::cast_slice_mut(&mut scratch);
-            match cores.simd.tiles().filter(|_| task.is_tiled()) {
+            let task = &tasks[index];
+            let tiles = cores.simd.tiles().filter(|_| task.is_tiled());
+            let (room, count) = if tiles.is_some() { (&tiled, tiled::SUMS) } else { (&plain, SUMS) };
+            // SAFETY: a member runs one task at a time.
+            let sums = unsafe { room.part(member * count, count) };
+            match tiles {
                 Some(tiles) => tiled::run(cores.simd, tiles, task, sums),
                 None => task.run(cores.simd, sums),
             }
@@ -194,19 +201,14 @@ impl<S: Simd> Linear<S> {
     }
 }
 
-/// Room for each member's sums.
-pub struct Scratch(Vec<Mutex<Buffer>>);
+/// Room for each member's sums: those of plain tasks, and those of a tile unit, which cost nothing until it is used.
+pub struct Scratch(Mutex<[Buffer; 2]>);
 
 impl Scratch {
     pub fn new<S: Simd>(cores: Cores<S>) -> Result<Self> {
+        let bytes = |count| size([cores.team.members(), count, size_of::<Sums>()]);
         // A tile unit's sums fill much of the second-level cache, whose sets only a huge page would use evenly.
-        let buffer = || {
-            if cores.simd.tiles().is_some() {
-                Buffer::dense(tiled::SCRATCH_BYTES)
-            } else {
-                Buffer::new(2 * size_of::<Sums>())
-            }
-        };
-        (0..cores.team.members()).map(|_| buffer().map(Mutex::new)).collect::<Result<_>>().map(Self)
+        let tiled = if cores.simd.tiles().is_some() { bytes(tiled::SUMS).next_multiple_of(HUGE_PAGE) } else { 0 };
+        Ok(Self(Mutex::new([Buffer::new(bytes(SUMS))?, Buffer::dense(tiled)?])))
     }
 }

@@ -12,38 +12,28 @@ mod avx512;
 #[cfg(target_arch = "aarch64")]
 mod neon;
 mod portable;
+mod table;
 mod tiles;
 
 #[cfg(target_arch = "aarch64")]
 pub use neon::Neon;
 pub use portable::Portable;
+pub use table::{IndexPairs, Table};
 pub use tiles::{Line, NoTiles, Square, Tiles};
 #[cfg(target_arch = "x86_64")]
 pub use {avx2::Avx2, avx512::Avx512};
 
+/// The 32-bit lanes of the widest vector.
+pub const MOST_LANES: usize = 16;
+
 /// How far ahead a stream is asked for. The processor's own prefetcher stops at each page.
 const READ_AHEAD: usize = 4096;
-
-/// Entries for [`Simd::gather_pairs`].
-#[repr(C, align(64))]
-pub struct Table<const LEN: usize> {
-    entries: [u16; LEN],
-    /// Gathers read 32 bits, even at the last entry.
-    padding: u16,
-}
-
-impl<const LEN: usize> Table<LEN> {
-    pub const fn new(entries: [u16; LEN]) -> Self {
-        assert!(LEN.is_power_of_two() && LEN >= 256 && LEN <= 1 << 16);
-        Self { entries, padding: 0 }
-    }
-}
 
 /// An instruction set. A value of the type is the proof that this processor has it.
 ///
 /// Loads and stores take the start of a slice, and panic if it is too short.
 pub trait Simd: Copy + Send + Sync + 'static {
-    /// The 32-bit lanes in a vector: at most 16.
+    /// The 32-bit lanes in a vector: at most [`MOST_LANES`].
     const LANES: usize;
     /// The vectors that a kernel can keep in registers.
     const REGISTERS: usize;
@@ -115,8 +105,31 @@ pub trait Simd: Copy + Send + Sync + 'static {
     fn reinterpret(self, words: Self::Words) -> Self::Floats;
     /// Replaces each byte, which is below 16, with its entry in the table.
     fn look_up(self, table: [i8; 16], indices: Self::Words) -> Self::Words;
-    /// Replaces each half of each lane, modulo the table's length, with its entry.
-    fn gather_pairs<const LEN: usize>(self, table: &Table<LEN>, indices: Self::Words) -> Self::Words;
+    /// Copies one byte of each lane to all four.
+    fn repeat_byte(self, words: Self::Words, byte: usize) -> Self::Words;
+    /// Multiplies each u16, and keeps the product's low half.
+    fn mul_halves(self, words: Self::Words, factor: u16) -> Self::Words;
+    /// The same for the high half.
+    fn mul_halves_high(self, words: Self::Words, factor: u16) -> Self::Words;
+    fn store_words(self, words: Self::Words, bytes: &mut [u8]);
+
+    /// The entries that the four bytes of each lane's word name.
+    ///
+    /// They load one by one, which is faster than AMD's gathers and than those that Intel's microcode has slowed.
+    #[inline(always)]
+    fn gather_bytes(self, table: &Table<256>, words: &[u8]) -> [Self::Words; 4] {
+        let mut found = [self.splat_word(0); 4];
+        for (byte, found) in found.iter_mut().enumerate() {
+            *found = table.by_byte(self, words, byte);
+        }
+        found
+    }
+
+    /// The same for two wider indices, which give any value unless they are below the table's length.
+    #[inline(always)]
+    fn gather_pairs<const LEN: usize>(self, table: &Table<LEN>, pairs: &IndexPairs) -> [Self::Words; 2] {
+        [table.by_half(self, pairs, 0), table.by_half(self, pairs, 1)]
+    }
 
     /// In each lane, `start` plus the products of its codes with the same activations.
     ///
@@ -148,6 +161,16 @@ pub trait Simd: Copy + Send + Sync + 'static {
     fn mask(self, words: Self::Words, mask: i32) -> Self::Words {
         self.and(words, self.splat_word(mask))
     }
+}
+
+/// Makes the calling function align its frame. The compiler would otherwise spill vectors across cache lines, and on
+/// some stacks across pages, which has made a kernel three times slower.
+#[cfg(target_arch = "x86_64")]
+#[inline(always)]
+fn align_frame() {
+    #[repr(align(64))]
+    struct Anchor(#[expect(dead_code)] std::mem::MaybeUninit<u8>);
+    std::hint::black_box(&mut Anchor(std::mem::MaybeUninit::uninit()));
 }
 
 /// Implements methods of [`Simd`] whose bodies are intrinsics.

@@ -3,7 +3,7 @@
 use castiron_quant::codebook::E2M1_DOUBLED;
 
 use super::{
-    integer::{Block, Codes, Group, Offsets, tiles_together},
+    format::{Block, Codes, Group, Offsets, tiles_together},
     rounding::RUN,
 };
 use crate::{
@@ -24,7 +24,7 @@ fn locate<const BITS: usize, const STRIDE: usize>(index: usize) -> (usize, usize
 impl<'a, S: Simd> Block<'a, S> {
     /// Each lane's unit of that place and size.
     #[inline(always)]
-    fn units(self, at: usize, size: usize) -> &'a [u8] {
+    pub fn units(self, at: usize, size: usize) -> &'a [u8] {
         &self.bytes[(at * tiles_together::<S>() + self.tile * size) * S::LANES..]
     }
 
@@ -135,20 +135,19 @@ impl<'a, S: Simd> Block<'a, S> {
                 (7, 4..) => (48, word - 4),
                 _ => (32 + 4 * (word % 4), 2 * (group - 5) + word / 4),
             };
-            let odd_bytes = self.simd.shift_right(self.word(at), 8);
-            let even_digits = self.simd.shift_right(self.ternary_digits(self.word(at), place), 8);
-            *codes = self.simd.xor(even_digits, self.ternary_digits(odd_bytes, place));
+            *codes = self.ternary_digits(self.word(at), place);
         }
         codes
     }
 
-    /// A base-3 digit of each even byte, in the byte above it.
+    /// A base-3 digit of each byte, which is a fraction of 256. The digits before it overflow from the top of a u16.
     #[inline(always)]
     fn ternary_digits(self, bytes: S::Words, place: usize) -> S::Words {
-        const POWERS: &[i32] = &[1, 3, 9, 27, 81];
+        const POWERS: &[u16] = &[1, 3, 9, 27, 81];
         let simd = self.simd;
-        let fractions = simd.mul_words(simd.mask(bytes, EVEN_BYTES), simd.splat_word(POWERS[place]));
-        simd.mask(simd.mul_words(simd.mask(fractions, EVEN_BYTES), simd.splat_word(3)), 0x0300_0300)
+        let even = simd.mul_halves(bytes, POWERS[place] << 8);
+        let odd = simd.mul_halves(simd.mask(bytes, !EVEN_BYTES), POWERS[place]);
+        self.above(simd.mul_halves_high(even, 3), 8, simd.mul_halves_high(odd, 3))
     }
 
     #[inline(always)]

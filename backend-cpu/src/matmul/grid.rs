@@ -1,13 +1,13 @@
 //! Codes that are indices of a grid's points, and the signs and scales that go with them.
 //!
 //! Weights stay as indices, since the points themselves would take up to half as much room again. Look-ups are most of
-//! the cost, so a point is kept in 16 bits and each lane fetches two at once.
+//! the cost, so each fetches a whole point, as nibbles, and signs are joined to the nibbles before those are unpacked.
 
 use castiron_quant::codebook::{self, Grid};
 
 use super::{
     block::EVEN_BYTES,
-    integer::{Block, Codes, Group},
+    format::{Block, Codes, Group},
     rounding::RUN,
 };
 use crate::simd::{Simd, Table};
@@ -22,13 +22,12 @@ pub const IQ3_S: Book<512> = Book::new(codebook::IQ3_S);
 /// The bit of a level's index that negates it.
 const SIGN_BIT: usize = 3;
 
-/// Four indices in each lane: the first and third in the halves of one word, the second and fourth in another. Bits
-/// beyond a grid's size are ignored.
-type Indices<S> = [<S as Simd>::Words; 2];
+/// Four points. Coordinate `i` is the index of a level, in byte `i % 4` and nibble `i / 4` of its word.
+type Octets<S> = [<S as Simd>::Words; 4];
 
 /// A grid, arranged for look-ups.
 pub struct Book<const POINTS: usize> {
-    /// Each point's levels, placed for [`Block::points`].
+    /// Each point's levels, placed as in [`Octets`].
     points: Table<POINTS>,
     /// `largest + level` for each level, and from `1 << SIGN_BIT` on, `largest - level`.
     codes: [i8; 16],
@@ -41,9 +40,8 @@ impl<const POINTS: usize> Book<POINTS> {
         let (bits, mut points, mut index) = (16 / WIDTH, [0; POINTS], 0);
         while index < POINTS * WIDTH {
             let (point, coordinate) = (index / WIDTH, index % WIDTH);
-            let level = grid.packed[point] >> (bits * coordinate) & ((1 << bits) - 1);
-            let place = coordinate % 4 * 8 + coordinate / 4 * 4;
-            points[point] |= level << if place < 16 { place } else { place - (16 - bits) };
+            let level = grid.packed[point] as i32 >> (bits * coordinate) & ((1 << bits) - 1);
+            points[point] |= level << (coordinate % 4 * 8 + coordinate / 4 * 4);
             index += 1;
         }
         let (largest, mut codes, mut index) = (grid.levels[grid.levels.len() - 1], [0; 16], 0);
@@ -52,70 +50,48 @@ impl<const POINTS: usize> Book<POINTS> {
             codes[index | 1 << SIGN_BIT] = largest - grid.levels[index];
             index += 1;
         }
-        Self { points: Table::new(points), codes, largest }
+        Self { points: Table::new(points, 16 - bits), codes, largest }
     }
 }
 
 impl<S: Simd> Block<'_, S> {
-    /// Four indices of a byte each.
+    /// A set of wide indices: the four bytes at `at`, under `bits` more bits each, which are `step` apart in `high`.
     #[inline(always)]
-    pub fn indices(self, at: usize) -> Indices<S> {
-        let (simd, bytes) = (self.simd, self.word(at));
-        [simd.mask(bytes, EVEN_BYTES), simd.mask(simd.shift_right(bytes, 8), EVEN_BYTES)]
-    }
-
-    /// The same under `bits` more bits each, which are `step` apart in `high`.
-    #[inline(always)]
-    pub fn wide_indices(self, at: usize, high: S::Words, bits: usize, step: usize) -> Indices<S> {
-        let (simd, mut indices) = (self.simd, self.indices(at));
+    pub fn join_indices(self, at: usize, high: S::Words, bits: usize, step: usize) -> [S::Words; 2] {
+        let (simd, mut pairs) = (self.simd, [self.word(at); 2]);
         let high = self.above(self.extract(high, 0, 2 * step), 16, simd.shift_right(high, 2 * step));
-        for (pair, indices) in indices.iter_mut().enumerate() {
-            let high = simd.mask(simd.shift_right(high, pair * step), 0x0001_0001 * ((1 << bits) - 1));
-            *indices = self.above(*indices, 8, high);
+        for (index, pair) in pairs.iter_mut().enumerate() {
+            let high = simd.mask(simd.shift_right(high, index * step), 0x0001_0001 * ((1 << bits) - 1));
+            *pair = self.above(simd.mask(simd.shift_right(*pair, 8 * index), EVEN_BYTES), 8, high);
         }
-        indices
+        pairs
     }
 
-    /// The indices and the 32 signs of four u16, which each have seven signs above nine bits of index.
+    /// The points that the four bytes at `at` name.
     #[inline(always)]
-    pub fn indices_under_signs(self, at: usize) -> (Indices<S>, S::Words) {
-        let simd = self.simd;
-        let even = self.above(self.u16(at), 16, self.u16(at + 4));
-        let odd = self.above(self.u16(at + 2), 16, self.u16(at + 6));
-        let (low, high) = (simd.shift_right(even, 9), simd.shift_right(odd, 1));
-        ([even, odd], self.even_signs(simd.xor(simd.mask(low, 0x007f_007f), simd.mask(high, 0x7f00_7f00))))
+    pub fn points(self, book: &Book<256>, at: usize) -> [S::Words; 4] {
+        self.simd.gather_bytes(&book.points, self.units(at, 4))
     }
 
-    /// Four points. Coordinate `i` takes `bits` bits of byte `i % 4`, from bit `i / 4 * 4`; the other bits are stray.
+    /// The points that one of the block's sets of wide indices names.
     #[inline(always)]
-    fn points<const POINTS: usize>(self, book: &Book<POINTS>, indices: Indices<S>, bits: usize) -> [S::Words; 4] {
-        let simd = self.simd;
-        let pairs = [simd.gather_pairs(&book.points, indices[0]), simd.gather_pairs(&book.points, indices[1])];
-        let mut points = [pairs[0]; 4];
-        for (index, point) in points.iter_mut().enumerate() {
-            let packed = self.extract(pairs[index % 2], index / 2 * 16, 16);
-            *point = self.above(packed, 16 - bits, packed);
-        }
-        points
+    pub fn wide_points<const POINTS: usize>(self, book: &Book<POINTS>, set: usize) -> [S::Words; 4] {
+        let [first, third] = self.simd.gather_pairs(&book.points, &self.indices[set][0]);
+        let [second, fourth] = self.simd.gather_pairs(&book.points, &self.indices[set][1]);
+        [first, second, third, fourth]
     }
 
-    /// The levels' indices of four points of eight coordinates.
+    /// Pairs eight points of four coordinates.
     #[inline(always)]
-    pub fn octets<const POINTS: usize>(self, book: &Book<POINTS>, indices: Indices<S>) -> Codes<S> {
-        let (points, mut codes) = (self.points(book, indices, 2), [indices[0]; RUN / 4]);
+    pub fn paired(self, [a, b, c, d]: [S::Words; 4], [e, f, g, h]: [S::Words; 4]) -> Octets<S> {
+        [self.above(a, 4, b), self.above(c, 4, d), self.above(e, 4, f), self.above(g, 4, h)]
+    }
+
+    #[inline(always)]
+    pub fn nibbles(self, octets: Octets<S>) -> Codes<S> {
+        let mut codes = [octets[0]; RUN / 4];
         for (word, codes) in codes.iter_mut().enumerate() {
-            *codes = self.simd.mask(self.simd.shift_right(points[word / 2], word % 2 * 4), 0x0303_0303);
-        }
-        codes
-    }
-
-    /// The levels' indices of eight points of four coordinates.
-    #[inline(always)]
-    pub fn quartets<const POINTS: usize>(self, book: &Book<POINTS>, indices: [Indices<S>; 2]) -> Codes<S> {
-        let points = [self.points(book, indices[0], 4), self.points(book, indices[1], 4)];
-        let mut codes = [points[0][0]; RUN / 4];
-        for (word, codes) in codes.iter_mut().enumerate() {
-            *codes = self.simd.mask(points[word / 4][word % 4], 0x0707_0707);
+            *codes = self.simd.mask(self.simd.shift_right(octets[word / 2], word % 2 * 4), 0x0f0f_0f0f);
         }
         codes
     }
@@ -123,11 +99,9 @@ impl<S: Simd> Block<'_, S> {
     /// Completes the seven signs in each byte with an eighth that makes their count even.
     #[inline(always)]
     fn even_signs(self, signs: S::Words) -> S::Words {
-        let mut parities = signs;
-        for distance in [4, 2, 1] {
-            parities = self.above(parities, distance, parities);
-        }
-        self.simd.xor(signs, self.simd.mask(parities, !0x7f7f_7f7f))
+        const PARITIES: [i8; 16] = [0, -128, -128, 0, -128, 0, 0, -128, -128, 0, 0, -128, 0, -128, -128, 0];
+        let folded = self.simd.mask(self.simd.xor(signs, self.simd.shift_right(signs, 4)), 0x0f0f_0f0f);
+        self.simd.xor(signs, self.simd.look_up(PARITIES, folded))
     }
 
     /// `scale * ±level`, where a set bit of `signs` negates its weight.
@@ -135,40 +109,53 @@ impl<S: Simd> Block<'_, S> {
     pub fn with_signs<const POINTS: usize>(
         self,
         book: &Book<POINTS>,
-        levels: Codes<S>,
+        mut octets: Octets<S>,
         signs: S::Words,
         scales: [S::Floats; 2],
     ) -> Group<S> {
-        let codes = self.look_up(book.codes, self.join(levels, 0, self.spread(signs, SIGN_BIT)));
-        self.centred(codes, scales, book.largest.into())
+        let simd = self.simd;
+        for (byte, octet) in octets.iter_mut().enumerate() {
+            // Each nibble keeps its own sign, which the addition carries to the nibble's top.
+            let own = simd.mask(simd.repeat_byte(signs, byte), 0x8844_2211_u32 as i32);
+            let tops = simd.mask(simd.add_words(own, simd.splat_word(0x0044_6677)), 0x8888_8888_u32 as i32);
+            *octet = simd.xor(*octet, tops);
+        }
+        self.centred(self.look_up(book.codes, self.nibbles(octets)), scales, book.largest.into())
     }
 
-    /// The same from a word of four 7-bit sets of signs and a 4-bit scale.
+    /// The same from four u16 at `at`, which each have seven signs above an index.
+    ///
+    /// Their two words were taken for a set as they are, so its middle points have changed places, as the signs do here.
     #[inline(always)]
-    pub fn with_signs_and_scale<const POINTS: usize>(
-        self,
-        book: &Book<POINTS>,
-        levels: Codes<S>,
-        word: S::Words,
-        unit: f32,
-    ) -> Group<S> {
-        let mut signs = self.simd.splat_word(0);
-        for set in 0..4 {
-            signs = self.above(signs, set, self.simd.mask(word, 0x7f << (7 * set)));
-        }
-        let scale = self.odd_scale(self.f16(0), self.extract(word, 28, 4), unit);
-        self.with_signs(book, levels, self.even_signs(signs), [scale; 2])
+    pub fn with_signs_above_indices(self, book: &Book<512>, set: usize, at: usize, scales: [S::Floats; 2]) -> Group<S> {
+        let simd = self.simd;
+        let (low, high) = (simd.shift_right(self.word(at), 9), simd.shift_right(self.word(at + 4), 1));
+        let signs = self.even_signs(simd.xor(simd.mask(low, 0x007f_007f), simd.mask(high, 0x7f00_7f00)));
+        let group = self.with_signs(book, self.wide_points(book, set), signs, scales);
+        let [a, b, e, f, c, d, g, h] = group.codes;
+        Group { codes: [a, b, c, d, e, f, g, h], ..group }
+    }
+
+    /// The 32 signs and the scale of a word that has four 7-bit sets of signs under a 4-bit scale.
+    #[inline(always)]
+    pub fn signs_under_scale(self, at: usize, unit: f32) -> (S::Words, S::Floats) {
+        let (simd, word) = (self.simd, self.word(at));
+        let halves = self.above(simd.mask(word, 0x3fff), 2, simd.mask(word, 0x3fff << 14));
+        // Adding the upper set of each half to itself moves it to a byte of its own.
+        let signs = simd.add_words(halves, simd.mask(halves, 0x3f80_3f80));
+        (self.even_signs(signs), self.odd_scale(self.f16(0), self.extract(word, 28, 4), unit))
     }
 
     /// IQ1_M's weights in quarters, plus 4.5. The top bit of each of four nibbles moves a point down rather than up.
     #[inline(always)]
-    pub fn shifted_quarters(self, mut levels: Codes<S>, nibbles: S::Words) -> Codes<S> {
-        let (simd, ups) = (self.simd, self.simd.xor(nibbles, self.simd.splat_word(-1)));
-        for (word, levels) in levels.iter_mut().enumerate() {
-            let up = simd.mul_words(self.extract(ups, word / 2 * 4 + 3, 1), simd.splat_word(0x0101_0101));
-            *levels = self.above(up, 2, *levels);
+    pub fn shifted_quarters(self, mut octets: Octets<S>, nibbles: S::Words) -> Codes<S> {
+        let simd = self.simd;
+        let ups = simd.xor(self.above(nibbles, 16, nibbles), simd.splat_word(-1));
+        for (index, octet) in octets.iter_mut().enumerate() {
+            let up = simd.mul_halves(simd.mask(simd.shift_right(ups, 4 * index + 3), 0x0001_0001), 0x1111);
+            *octet = self.above(up, 2, *octet);
         }
-        levels
+        self.nibbles(octets)
     }
 
     /// The f16 in the top nibbles of four u16, lowest first.

@@ -30,7 +30,7 @@ type Kernel<S> = fn(S, &[u8], &Band, &mut Sums);
 /// A type's kernels, and how they want the weights.
 #[derive(Clone, Copy)]
 pub struct Layout<S: Simd> {
-    /// See [`Format::FIELDS`](super::integer::Format::FIELDS).
+    /// See [`Format::FIELDS`](super::format::Format::FIELDS).
     pub fields: &'static [(usize, usize)],
     /// The rows that are interleaved.
     pub lanes: usize,

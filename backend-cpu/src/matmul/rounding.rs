@@ -17,20 +17,23 @@ const OUTLIER: f32 = 2.5;
 
 /// Neighbouring values of one row, as `scale * codes`.
 #[derive(Clone, Copy, bytemuck::Pod, bytemuck::Zeroable)]
-#[repr(C)]
+#[repr(C, align(64))]
 pub struct Run {
     /// Four i8 to a word.
     pub codes: [i32; RUN / 4],
     pub scale: f32,
-    /// Minus the sum of the codes, which the weights' offsets multiply.
-    pub negated_sum: i32,
-    /// The same for each half.
-    pub negated_halves: [i32; 2],
+    /// The sums of the codes, which the weights' offsets multiply: of each half, and then of the whole.
+    pub sums: [f32; 3],
+    /// The same for the codes that stand for zero.
+    pub negated_sums: [i32; 3],
     /// The row within the band.
     pub row: u32,
 }
 
 impl Run {
+    /// The place of the whole among the sums.
+    pub const WHOLE: usize = 2;
+
     /// Leaves in `values` what rounding took from them.
     #[inline(always)]
     pub fn round<S: Simd>(simd: S, values: &mut [f32; RUN], row: usize) -> Self {
@@ -50,11 +53,12 @@ impl Run {
         let both = simd.total_words(sums).wrapping_neg();
         let first = i32::from(both as i16);
         let second = both.wrapping_sub(first) >> 16;
+        let negated_sums = [first, second, first + second];
         Self {
             codes: bytemuck::cast(codes),
             scale,
-            negated_sum: first + second,
-            negated_halves: [first, second],
+            sums: negated_sums.map(|sum| -sum as f32),
+            negated_sums,
             row: row as u32,
         }
     }

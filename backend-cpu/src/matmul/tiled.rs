@@ -7,7 +7,7 @@
 
 use super::{
     SEGMENT, STRIP, Sums, Task,
-    integer::{Block, Format, Group, Offsets, block_bytes},
+    format::{Format, Group, Offsets, Opener, block_bytes},
     rounding::RUN,
 };
 use crate::simd::{Line, Simd, Square, Tiles};
@@ -18,8 +18,8 @@ pub const FEW_ROWS: usize = 16;
 pub const BANDS: usize = 8;
 /// The most strips in a task, over all of a product's matrices.
 const STRIPS: usize = 8;
-/// A huge page, of which a task's sums take a quarter.
-pub const SCRATCH_BYTES: usize = 2 << 20;
+/// The most [`Sums`] in a task.
+pub const SUMS: usize = BANDS * STRIPS;
 
 const COLUMNS: usize = SEGMENT / RUN;
 
@@ -32,10 +32,12 @@ pub fn decode<S: Simd, F: Format>(simd: S, tiles: S::Tiles, blocks: &[u8], panel
         #[inline(always)]
         || {
             let blocks = blocks.chunks_exact(const { block_bytes(F::FIELDS) * STRIP });
+            let mut opener = Opener::EMPTY;
             for (bytes, squares) in blocks.zip(panel.chunks_exact_mut(F::GROUPS)) {
+                let blocks = opener.open::<S, F>(simd, bytes);
                 for (index, square) in squares.iter_mut().enumerate() {
                     for (tile, lines) in square.0.as_chunks_mut().0.iter_mut().enumerate() {
-                        widen::<S, F>(simd, tiles, F::unpack(Block { simd, bytes, tile }, index), lines);
+                        widen::<S, F>(simd, tiles, F::unpack(blocks[tile], index), lines);
                     }
                 }
             }
@@ -137,5 +139,4 @@ fn share(bytes: &[u8], index: usize, count: usize) -> &[u8] {
     &bytes[bytes.len() * index / count..bytes.len() * (index + 1) / count]
 }
 
-const _: () =
-    assert!(STRIP == Square::SIDE && RUN == Square::SIDE && BANDS * STRIPS * size_of::<Sums>() <= SCRATCH_BYTES);
+const _: () = assert!(STRIP == Square::SIDE && RUN == Square::SIDE);

@@ -10,7 +10,7 @@ use std::{arch::x86_64::*, mem::transmute};
 
 use instructions::{configure, dot, load, permitted, release, store, stream, zero};
 
-use super::{Avx512, Line, Square, Tiles};
+use super::{Avx512, Line, Square, Tiles, align_frame};
 
 /// The lines in a tile.
 const LINES: usize = Square::SIDE / 2;
@@ -49,6 +49,7 @@ impl Tiles<Avx512> for Amx {
     fn enable<R>(self, kernel: impl FnOnce() -> R) -> R {
         #[target_feature(enable = "avx512bw,avx512vl,avx512vnni,avx512bf16")]
         fn enabled<R>(kernel: impl FnOnce() -> R) -> R {
+            align_frame();
             kernel()
         }
         // SAFETY: `detect` found the last feature, and was given the proof of the others.

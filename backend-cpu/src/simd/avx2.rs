@@ -2,7 +2,7 @@
 
 use std::arch::x86_64::*;
 
-use super::{NoTiles, Simd, Table, intrinsics};
+use super::{NoTiles, Simd, align_frame, intrinsics};
 
 #[derive(Clone, Copy)]
 pub struct Avx2(());
@@ -38,22 +38,11 @@ impl Simd for Avx2 {
     fn enable<R>(self, kernel: impl FnOnce() -> R) -> R {
         #[target_feature(enable = "avx2,fma,f16c")]
         fn enabled<R>(kernel: impl FnOnce() -> R) -> R {
+            align_frame();
             kernel()
         }
         // SAFETY: `detect` found these features.
         unsafe { enabled(kernel) }
-    }
-
-    #[inline(always)]
-    fn gather_pairs<const LEN: usize>(self, table: &Table<LEN>, indices: __m256i) -> __m256i {
-        let (low, high) =
-            (self.mask(indices, LEN as i32 - 1), self.mask(self.shift_right(indices, 16), LEN as i32 - 1));
-        let entries = std::ptr::from_ref(table).cast();
-        // SAFETY: `self` proves the instructions, the indices are below `LEN`, and the table is padded.
-        unsafe {
-            let (low, high) = (_mm256_i32gather_epi32::<2>(entries, low), _mm256_i32gather_epi32::<2>(entries, high));
-            _mm256_blend_epi16::<0b1010_1010>(low, self.shift_left(high, 16))
-        }
     }
 
     intrinsics! {
@@ -108,6 +97,13 @@ impl Simd for Avx2 {
         fn look_up(table: [i8; 16], indices: __m256i) -> __m256i {
             _mm256_shuffle_epi8(_mm256_broadcastsi128_si256(bytemuck::cast(table)), indices)
         }
+        fn repeat_byte(words: __m256i, byte: usize) -> __m256i {
+            let firsts = _mm256_broadcastsi128_si256(_mm_setr_epi32(0, 0x0404_0404, 0x0808_0808, 0x0c0c_0c0c));
+            _mm256_shuffle_epi8(words, _mm256_add_epi8(firsts, _mm256_set1_epi8(byte as i8)))
+        }
+        fn mul_halves(words: __m256i, factor: u16) -> __m256i { _mm256_mullo_epi16(words, _mm256_set1_epi16(factor as i16)) }
+        fn mul_halves_high(words: __m256i, factor: u16) -> __m256i { _mm256_mulhi_epu16(words, _mm256_set1_epi16(factor as i16)) }
+        fn store_words(words: __m256i, bytes: &mut [u8]) { _mm256_storeu_si256(bytes[..32].as_mut_ptr().cast(), words) }
         fn prefetch_near(address: *const u8) { _mm_prefetch::<_MM_HINT_T0>(address.cast()) }
         fn prefetch(address: *const u8) { _mm_prefetch::<_MM_HINT_T1>(address.cast()) }
 

@@ -2,7 +2,10 @@
 
 use std::arch::x86_64::*;
 
-use super::{Simd, Table, amx::Amx, intrinsics};
+use super::{IndexPairs, Simd, Table, align_frame, amx::Amx, intrinsics};
+
+/// The entries of a longer table load sooner one by one.
+const MOST_PERMUTED: usize = 1024;
 
 #[derive(Clone, Copy)]
 pub struct Avx512(Option<Amx>);
@@ -16,6 +19,35 @@ impl Avx512 {
     /// The same with the tile unit, if the processor has one and the system lets this process use it.
     pub fn with_amx(self) -> Option<Self> {
         Amx::detect(self).map(|amx| Self(Some(amx)))
+    }
+
+    /// The entries that the halves of each lane name, modulo the table's length. Every 64 entries are permuted and the
+    /// right result is kept, as a gather takes a cycle or more for each entry.
+    #[inline(always)]
+    fn permute<const LEN: usize>(self, table: &Table<LEN>, indices: __m512i) -> [__m512i; 2] {
+        let mut found = self.splat_word(0);
+        for (index, quarters) in bytemuck::cast_slice::<_, [[u8; 128]; 4]>(&table.folded).iter().enumerate() {
+            // SAFETY: `self` proves that the processor has the instructions.
+            unsafe {
+                let mut entries = [found; 4];
+                for (entries, bytes) in entries.iter_mut().zip(quarters) {
+                    *entries =
+                        _mm512_permutex2var_epi16(self.load_words(bytes), indices, self.load_words(&bytes[64..]));
+                }
+                let odd = _mm512_test_epi16_mask(indices, _mm512_set1_epi16(64));
+                let upper = _mm512_test_epi16_mask(indices, _mm512_set1_epi16(128));
+                let low = _mm512_mask_blend_epi16(odd, entries[0], entries[1]);
+                let high = _mm512_mask_blend_epi16(odd, entries[2], entries[3]);
+                let wrapped = _mm512_and_si512(indices, _mm512_set1_epi16((LEN - 1) as i16));
+                let reached = _mm512_cmpge_epu16_mask(wrapped, _mm512_set1_epi16((256 * index) as i16));
+                found = _mm512_mask_blend_epi16(reached, found, _mm512_mask_blend_epi16(upper, low, high));
+            }
+        }
+        let mut entries = [self.mask(found, 0xffff), self.shift_right(found, 16)];
+        for entries in &mut entries {
+            *entries = self.mask(self.xor(*entries, self.shift_left(*entries, table.fold)), table.used_bits);
+        }
+        entries
     }
 }
 
@@ -37,34 +69,27 @@ impl Simd for Avx512 {
     fn enable<R>(self, kernel: impl FnOnce() -> R) -> R {
         #[target_feature(enable = "avx512bw,avx512vl,avx512vnni")]
         fn enabled<R>(kernel: impl FnOnce() -> R) -> R {
+            align_frame();
             kernel()
         }
         // SAFETY: `detect` found these features.
         unsafe { enabled(kernel) }
     }
 
-    /// Permutes every 64 entries and keeps the right result, as a gather takes a cycle or more for each entry.
     #[inline(always)]
-    fn gather_pairs<const LEN: usize>(self, table: &Table<LEN>, indices: __m512i) -> __m512i {
-        let mut found = self.splat_word(0);
-        for (index, quarters) in bytemuck::cast_slice::<_, [[u8; 128]; 4]>(&table.entries).iter().enumerate() {
-            // SAFETY: `self` proves that the processor has the instructions.
-            unsafe {
-                let mut entries = [found; 4];
-                for (entries, bytes) in entries.iter_mut().zip(quarters) {
-                    *entries =
-                        _mm512_permutex2var_epi16(self.load_words(bytes), indices, self.load_words(&bytes[64..]));
-                }
-                let odd = _mm512_test_epi16_mask(indices, _mm512_set1_epi16(64));
-                let upper = _mm512_test_epi16_mask(indices, _mm512_set1_epi16(128));
-                let low = _mm512_mask_blend_epi16(odd, entries[0], entries[1]);
-                let high = _mm512_mask_blend_epi16(odd, entries[2], entries[3]);
-                let wrapped = _mm512_and_si512(indices, _mm512_set1_epi16((LEN - 1) as i16));
-                let reached = _mm512_cmpge_epu16_mask(wrapped, _mm512_set1_epi16((256 * index) as i16));
-                found = _mm512_mask_blend_epi16(reached, found, _mm512_mask_blend_epi16(upper, low, high));
-            }
+    fn gather_bytes(self, table: &Table<256>, words: &[u8]) -> [__m512i; 4] {
+        let words = self.load_words(words);
+        let [first, third] = self.permute(table, words);
+        let [second, fourth] = self.permute(table, self.shift_right(words, 8));
+        [first, second, third, fourth]
+    }
+
+    #[inline(always)]
+    fn gather_pairs<const LEN: usize>(self, table: &Table<LEN>, pairs: &IndexPairs) -> [__m512i; 2] {
+        match LEN {
+            ..=MOST_PERMUTED => self.permute(table, self.load_words(pairs.bytes())),
+            _ => [table.by_half(self, pairs, 0), table.by_half(self, pairs, 1)],
         }
-        found
     }
 
     intrinsics! {
@@ -118,6 +143,13 @@ impl Simd for Avx512 {
         fn look_up(table: [i8; 16], indices: __m512i) -> __m512i {
             _mm512_shuffle_epi8(_mm512_broadcast_i32x4(bytemuck::cast(table)), indices)
         }
+        fn repeat_byte(words: __m512i, byte: usize) -> __m512i {
+            let firsts = _mm512_set4_epi32(0x0c0c_0c0c, 0x0808_0808, 0x0404_0404, 0);
+            _mm512_shuffle_epi8(words, _mm512_add_epi8(firsts, _mm512_set1_epi8(byte as i8)))
+        }
+        fn mul_halves(words: __m512i, factor: u16) -> __m512i { _mm512_mullo_epi16(words, _mm512_set1_epi16(factor as i16)) }
+        fn mul_halves_high(words: __m512i, factor: u16) -> __m512i { _mm512_mulhi_epu16(words, _mm512_set1_epi16(factor as i16)) }
+        fn store_words(words: __m512i, bytes: &mut [u8]) { _mm512_storeu_si512(bytes[..64].as_mut_ptr().cast(), words) }
         fn prefetch_near(address: *const u8) { _mm_prefetch::<_MM_HINT_T0>(address.cast()) }
         fn prefetch(address: *const u8) { _mm_prefetch::<_MM_HINT_T1>(address.cast()) }
 

@@ -2,7 +2,7 @@
 
 use std::arch::{aarch64::*, asm, is_aarch64_feature_detected};
 
-use super::{NoTiles, Portable, Simd, Table, intrinsics};
+use super::{NoTiles, Simd, intrinsics};
 
 #[derive(Clone, Copy)]
 pub struct Neon(());
@@ -51,17 +51,6 @@ impl Simd for Neon {
         }
         // SAFETY: `detect` found this feature.
         unsafe { enabled(kernel) }
-    }
-
-    /// There is no gather.
-    #[inline(always)]
-    fn gather_pairs<const LEN: usize>(self, table: &Table<LEN>, indices: int32x4_t) -> int32x4_t {
-        let mut lanes = [0; 4];
-        // SAFETY: every 64-bit Arm processor has NEON, and the array is one vector long.
-        unsafe {
-            vst1q_s32(lanes.as_mut_ptr(), indices);
-            vld1q_s32(Portable.gather_pairs(table, lanes).as_ptr())
-        }
     }
 
     #[inline(always)]
@@ -119,6 +108,21 @@ impl Simd for Neon {
         fn reinterpret(words: int32x4_t) -> float32x4_t { vreinterpretq_f32_s32(words) }
         fn look_up(table: [i8; 16], indices: int32x4_t) -> int32x4_t {
             vreinterpretq_s32_s8(vqtbl1q_s8(vld1q_s8(table.as_ptr()), vreinterpretq_u8_s32(indices)))
+        }
+        fn repeat_byte(words: int32x4_t, byte: usize) -> int32x4_t {
+            let firsts = vld1q_u8([0, 0, 0, 0, 4, 4, 4, 4, 8, 8, 8, 8, 12, 12, 12, 12].as_ptr());
+            vreinterpretq_s32_u8(vqtbl1q_u8(vreinterpretq_u8_s32(words), vaddq_u8(firsts, vdupq_n_u8(byte as u8))))
+        }
+        fn mul_halves(words: int32x4_t, factor: u16) -> int32x4_t {
+            vreinterpretq_s32_u16(vmulq_n_u16(vreinterpretq_u16_s32(words), factor))
+        }
+        fn mul_halves_high(words: int32x4_t, factor: u16) -> int32x4_t {
+            let halves = vreinterpretq_u16_s32(words);
+            let (first, second) = (vmull_n_u16(vget_low_u16(halves), factor), vmull_high_n_u16(halves, factor));
+            vreinterpretq_s32_u16(vuzp2q_u16(vreinterpretq_u16_u32(first), vreinterpretq_u16_u32(second)))
+        }
+        fn store_words(words: int32x4_t, bytes: &mut [u8]) {
+            vst1q_u8(bytes[..16].as_mut_ptr(), vreinterpretq_u8_s32(words))
         }
         fn prefetch_near(address: *const u8) {
             asm!("prfm pldl1keep, [{}]", in(reg) address, options(readonly, nostack, preserves_flags))

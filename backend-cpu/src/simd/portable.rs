@@ -2,7 +2,7 @@
 
 use std::array::from_fn;
 
-use super::{NoTiles, Simd, Table};
+use super::{NoTiles, Simd};
 
 const LANES: usize = 4;
 /// Whether a multiplication and an addition are one instruction.
@@ -30,6 +30,7 @@ macro_rules! lanewise {
 
 type Floats = [f32; LANES];
 type Words = [i32; LANES];
+type Halves = [u16; 2 * LANES];
 
 impl Simd for Portable {
     const LANES: usize = LANES;
@@ -69,6 +70,7 @@ impl Simd for Portable {
         fn shift_right(words: Words, bits: usize) -> Words { |lane| (words[lane] as u32 >> bits) as i32 }
         fn convert(words: Words) -> Floats { |lane| words[lane] as f32 }
         fn reinterpret(words: Words) -> Floats { |lane| f32::from_bits(words[lane] as u32) }
+        fn repeat_byte(words: Words, byte: usize) -> Words { |lane| i32::from_le_bytes([words[lane].to_le_bytes()[byte]; 4]) }
         fn look_up(table: [i8; 16], indices: Words) -> Words {
             |lane| i32::from_le_bytes(indices[lane].to_le_bytes().map(|index| table[usize::from(index & 15)] as u8))
         }
@@ -151,9 +153,20 @@ impl Simd for Portable {
     }
 
     #[inline(always)]
-    fn gather_pairs<const LEN: usize>(self, table: &Table<LEN>, indices: Words) -> Words {
-        let indices: [u16; 2 * LANES] = bytemuck::cast(indices);
-        bytemuck::cast::<[u16; 2 * LANES], _>(from_fn(|at| table.entries[usize::from(indices[at]) % LEN]))
+    fn store_words(self, words: Words, bytes: &mut [u8]) {
+        bytes[..4 * LANES].copy_from_slice(bytemuck::bytes_of(&words));
+    }
+
+    #[inline(always)]
+    fn mul_halves(self, words: Words, factor: u16) -> Words {
+        bytemuck::cast(bytemuck::cast::<_, Halves>(words).map(|half| half.wrapping_mul(factor)))
+    }
+
+    #[inline(always)]
+    fn mul_halves_high(self, words: Words, factor: u16) -> Words {
+        bytemuck::cast(
+            bytemuck::cast::<_, Halves>(words).map(|half| ((u32::from(half) * u32::from(factor)) >> 16) as u16),
+        )
     }
 
     #[inline(always)]
