@@ -12,13 +12,13 @@ use crate::{
     cores::{Cores, Disjoint},
     math,
     plan::Batch,
-    simd::Simd,
+    simd::{MOST_LANES, Simd},
 };
 
 /// How many rows ahead the convolution asks for its input, whose rows are too far apart for the processor to guess.
 const ROWS_AHEAD: usize = 8;
 /// Value heads are padded to a multiple of this: two vectors of any instruction set.
-const COLUMNS: usize = 32;
+const COLUMNS: usize = 2 * MOST_LANES;
 
 pub struct Recurrence {
     net: Arc<DeltaNet>,

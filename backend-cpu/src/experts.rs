@@ -1,35 +1,26 @@
 //! A mixture of experts: rows are routed in f32, grouped by expert, and all the experts' products run together.
 
+mod router;
+
 use std::sync::Arc;
 
-use castiron_graph::{Expert, Experts, Norm, Router, Vector, Weight};
+use castiron_graph::{Expert, Experts, Norm, Weight};
+use router::Router;
 
 use crate::{
     buffer::size,
     cores::{Cores, Disjoint},
     math,
-    matmul::{self, Activations, BAND, Demand, Job, Linear, Matrices, Product, Scratch, Source, Use},
+    matmul::{self, Activations, Demand, Job, Linear, Matrices, Product, Scratch, Source, Use},
     simd::Simd,
 };
 
 pub struct Mixture<S: Simd> {
     norm: Norm,
-    router_norm: Norm,
-    router: Product<S>,
-    chosen: usize,
-    renormalize: bool,
-    scales: Option<Vector>,
+    router: Router<S>,
     /// The two products of each routed expert, and then of the shared one.
     experts: Vec<[Product<S>; 2]>,
-    shared_score: Option<Vector>,
     residual: bool,
-}
-
-/// A row's use of an expert.
-#[derive(Clone, Copy, Default)]
-struct Pick {
-    expert: usize,
-    weight: f32,
 }
 
 fn picks_per_row(experts: &Experts) -> usize {
@@ -47,7 +38,7 @@ fn widest(experts: &Experts) -> usize {
 
 /// The spare values that each row needs: for its scores, or for both products of each pick.
 pub fn spare_width(experts: &Experts) -> usize {
-    experts.routed.len().max(size([picks_per_row(experts), 2, widest(experts)]))
+    router::spare_width(experts).max(size([picks_per_row(experts), 2, widest(experts)]))
 }
 
 pub fn weights(experts: &Experts) -> impl Iterator<Item = (&Arc<Weight>, Use)> {
@@ -64,7 +55,6 @@ struct Group<'a> {
 
 impl<S: Simd> Mixture<S> {
     pub fn new(experts: &Experts, matrices: &Matrices) -> Self {
-        let Experts { norm, router: Router { weight, bias, gains, chosen, renormalize, scales }, .. } = experts;
         let products = |expert: &Expert| {
             let [gate, up, down] = std::array::from_fn(|index| Linear {
                 matrix: matrices.get(&expert.matrices[index], Use::Plain),
@@ -73,17 +63,9 @@ impl<S: Simd> Mixture<S> {
             [Product { linear: up, gate: Some((gate, experts.gating)) }, Product { linear: down, gate: None }]
         };
         Self {
-            norm: norm.clone(),
-            router_norm: Norm { gains: gains.as_ref().unwrap_or(&norm.gains).clone(), ..*norm },
-            router: Product {
-                linear: Linear { matrix: matrices.get(weight, Use::Exact), bias: bias.clone() },
-                gate: None,
-            },
-            chosen: *chosen,
-            renormalize: *renormalize,
-            scales: scales.clone(),
+            norm: experts.norm.clone(),
+            router: Router::new(experts, matrices),
             experts: experts.all().map(products).collect(),
-            shared_score: experts.shared.as_ref().map(|shared| shared.score.clone()),
             residual: experts.residual,
         }
     }
@@ -100,7 +82,7 @@ impl<S: Simd> Mixture<S> {
     ) {
         let width = self.norm.gains.len();
         let rows: Vec<_> = x.chunks(width).collect();
-        let picks = self.route(cores, &rows, (activations, scratch), spare);
+        let picks = self.router.route(cores, &rows, (activations, scratch), spare);
         let per_row = picks.len() / rows.len();
 
         let mut order: Vec<usize> = (0..picks.len()).collect();
@@ -171,63 +153,5 @@ impl<S: Simd> Mixture<S> {
             Some(Job { product, bands: &bands[place], residual: None, result })
         });
         matmul::multiply(cores, &jobs.collect::<Vec<_>>(), scratch);
-    }
-
-    /// Each row's picks, best first and the shared expert last.
-    fn route(
-        &self,
-        cores: Cores<S>,
-        rows: &[&[f32]],
-        (activations, scratch): (&mut Activations, &Scratch),
-        scores: &mut [f32],
-    ) -> Vec<Pick> {
-        let sources: Vec<_> = rows.chunks(BAND).map(|rows| Source { rows, tiled: false }).collect();
-        let bands = &activations.prepare(cores, &sources, Some(&self.router_norm), self.router.forms());
-        matmul::multiply(
-            cores,
-            &[Job { product: &self.router, bands, residual: None, result: Disjoint::new(scores) }],
-            scratch,
-        );
-
-        let (count, per_row) = (self.router.outputs(), self.chosen + usize::from(self.shared_score.is_some()));
-        let mut picks = vec![Pick::default(); rows.len() * per_row];
-        cores.rows(
-            &mut picks,
-            per_row,
-            rows[0].len() + 16 * count,
-            #[inline(always)]
-            |row, picks| {
-                self.choose(cores.simd, &scores[row * count..][..count], &mut picks[..self.chosen]);
-                if let Some(weights) = &self.shared_score {
-                    let mut terms = rows[row].to_vec();
-                    math::rms_norm(cores.simd, &mut terms, &self.router_norm);
-                    math::apply_gains(cores.simd, &mut terms, weights, 1.0);
-                    let weight = math::sigmoid(cores.simd, math::sum(cores.simd, &terms));
-                    picks[self.chosen] = Pick { expert: count, weight };
-                }
-            },
-        );
-        picks
-    }
-
-    #[inline(always)]
-    fn choose(&self, simd: S, scores: &[f32], picks: &mut [Pick]) {
-        let mut ranked: Vec<usize> = (0..scores.len()).collect();
-        // Adding zero makes the two zeros tie.
-        let better = |&a: &usize, &b: &usize| (scores[b] + 0.0).total_cmp(&(scores[a] + 0.0)).then(a.cmp(&b));
-        ranked.select_nth_unstable_by(picks.len() - 1, better);
-        ranked.truncate(picks.len());
-        ranked.sort_unstable_by(better);
-        let mut scores = scores.to_vec();
-        if !self.renormalize {
-            math::softmax(simd, &mut scores);
-        }
-        let mut weights: Vec<f32> = ranked.iter().map(|&expert| scores[expert]).collect();
-        if self.renormalize {
-            math::softmax(simd, &mut weights);
-        }
-        for ((pick, expert), weight) in picks.iter_mut().zip(ranked).zip(weights) {
-            *pick = Pick { expert, weight: weight * self.scales.as_ref().map_or(1.0, |scales| scales[expert]) };
-        }
     }
 }

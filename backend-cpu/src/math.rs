@@ -2,7 +2,7 @@
 
 use castiron_graph::{Activation, Gating, Norm};
 
-use crate::simd::Simd;
+use crate::simd::{MOST_LANES, Simd};
 
 /// Added to a float below 2^22, this leaves the nearest integer in the low bits of the sum.
 pub const ROUNDER: f32 = (3 << 22) as f32;
@@ -10,7 +10,7 @@ pub const ROUNDER: f32 = (3 << 22) as f32;
 /// Fewer values than a vector holds, with `filler` in the other lanes.
 #[inline(always)]
 fn load_rest<S: Simd>(simd: S, values: &[f32], filler: f32) -> S::Floats {
-    let mut lanes = [filler; 16];
+    let mut lanes = [filler; MOST_LANES];
     lanes[..values.len()].copy_from_slice(values);
     simd.load(&lanes)
 }
@@ -26,7 +26,7 @@ macro_rules! update {
             $simd.store($new, &mut $values[start..]);
         }
         if whole < $values.len() {
-            let ($value, mut lanes) = (load_rest($simd, &$values[whole..], 0.0), [0.0; 16]);
+            let ($value, mut lanes) = (load_rest($simd, &$values[whole..], 0.0), [0.0; MOST_LANES]);
             $(let $other = load_rest($simd, &$others[whole..], 0.0);)*
             $simd.store($new, &mut lanes);
             let rest = &mut $values[whole..];
@@ -80,7 +80,7 @@ fn exps<S: Simd>(simd: S, x: S::Floats) -> S::Floats {
 /// The same for one value.
 #[inline(always)]
 pub fn exp<S: Simd>(simd: S, x: f32) -> f32 {
-    let mut lanes = [0.0; 16];
+    let mut lanes = [0.0; MOST_LANES];
     simd.store(exps(simd, simd.splat(x)), &mut lanes);
     lanes[0]
 }

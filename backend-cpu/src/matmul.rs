@@ -6,9 +6,9 @@
 mod activations;
 mod block;
 mod float;
-mod format;
 mod formats;
 mod grid;
+mod group;
 mod integer;
 mod matrix;
 mod rounding;
@@ -37,7 +37,9 @@ pub const BAND: usize = 64;
 /// Outputs in a strip: a whole number of tiles for every kernel.
 const STRIP: usize = 32;
 /// Inputs in a segment, which is a whole number of blocks of every type.
-const SEGMENT: usize = 512;
+pub const SEGMENT: usize = 512;
+/// The runs of one row in a segment.
+const COLUMNS: usize = SEGMENT / rounding::RUN;
 /// The [`Sums`] of a task that is not on a tile unit: one for each of a product's matrices.
 const SUMS: usize = 2;
 /// Tasks for each thread, so that all end at about the same time.

@@ -128,7 +128,7 @@ pub trait Simd: Copy + Send + Sync + 'static {
     /// The same for two wider indices, which give any value unless they are below the table's length.
     #[inline(always)]
     fn gather_pairs<const LEN: usize>(self, table: &Table<LEN>, pairs: &IndexPairs) -> [Self::Words; 2] {
-        [table.by_half(self, pairs, 0), table.by_half(self, pairs, 1)]
+        table.by_pairs(self, pairs)
     }
 
     /// In each lane, `start` plus the products of its codes with the same activations.

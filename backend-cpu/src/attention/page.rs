@@ -9,7 +9,7 @@ use half::{bf16, f16};
 use crate::{
     math::largest_magnitude,
     product::{Element, Pair},
-    simd::Simd,
+    simd::{MOST_LANES, Simd},
 };
 
 /// The dimensions that share a scale in a q8_0 cache, and that heads are padded to.
@@ -126,7 +126,7 @@ impl Stored for i8 {
         let (scales, index) = (&bytes[width * PAGE_POSITIONS..], dimension / GROUP * PAGE_POSITIONS + position);
         let scales = match side {
             Side::Keys => f16::load_pair(simd, scales, index),
-            Side::Values => [simd.load_f16([scales.as_chunks::<2>().0[index]; 16].as_flattened()); 2],
+            Side::Values => [simd.load_f16([scales.as_chunks::<2>().0[index]; MOST_LANES].as_flattened()); 2],
         };
         [simd.mul(codes[0], scales[0]), simd.mul(codes[1], scales[1])]
     }

@@ -5,7 +5,7 @@ use std::{iter::Sum, mem, ops::Add};
 use castiron_graph::{Norm, Result};
 
 use super::{
-    BAND, SEGMENT,
+    BAND, COLUMNS, SEGMENT,
     rounding::{RUN, Run, outlier_scale},
 };
 use crate::{
@@ -14,9 +14,6 @@ use crate::{
     math,
     simd::{Simd, Square, Tiles},
 };
-
-/// The runs of one row in a segment.
-const COLUMNS: usize = SEGMENT / RUN;
 
 /// What some kernels read.
 #[derive(Clone, Copy, Default)]
@@ -69,10 +66,20 @@ pub struct Band<'a> {
     pub tiled: bool,
     /// The first segment of every row, then the next.
     pub floats: &'a [f32],
+    /// The segment that the floats start with.
+    pub first_segment: usize,
     /// For each 32 columns, the runs of every row.
     pub runs: Vec<&'a [Run]>,
     /// For each segment and each 32 rows, a square for every 32 columns. Rows beyond the last hold anything.
     pub squares: &'a [Square],
+}
+
+impl Band<'_> {
+    /// Just one segment of the floats, for a matrix of [`Use::Exact`](super::Use::Exact).
+    pub fn segment(&self, index: usize) -> Self {
+        let floats = &self.floats[index * self.rows * SEGMENT..][..self.rows * SEGMENT];
+        Self { floats, first_segment: index, runs: Vec::new(), ..*self }
+    }
 }
 
 /// The most that any stage prepares at once, in segments of one row.
@@ -159,7 +166,7 @@ impl Activations {
 
         let band = |source: &Source| {
             let runs = vec![&[][..]; if has_runs(source) { source.rows[0].len() / RUN } else { 0 }];
-            Band { rows: source.rows.len(), tiled: source.tiled, floats: &[], runs, squares: &[] }
+            Band { rows: source.rows.len(), tiled: source.tiled, floats: &[], first_segment: 0, runs, squares: &[] }
         };
         let mut bands: Vec<_> = sources.iter().map(band).collect();
         let (mut floats, mut squares) = (self.floats.floats(), bytemuck::cast_slice_mut(&mut self.squares));

@@ -3,7 +3,7 @@
 use castiron_quant::codebook::E2M1_DOUBLED;
 
 use super::{
-    format::{Block, Codes, Group, Offsets, tiles_together},
+    group::{Block, Codes, Group, Offsets, tiles_together},
     rounding::RUN,
 };
 use crate::{
@@ -95,14 +95,21 @@ impl<'a, S: Simd> Block<'a, S> {
         low
     }
 
+    /// Puts bit `i` of one byte of `bits` at the top of nibble `i / 4` of byte `i % 4`. The other bits are stray.
+    #[inline(always)]
+    pub fn nibble_tops(self, bits: S::Words, byte: usize) -> S::Words {
+        // Each nibble keeps its own bit, which the addition carries to its top.
+        let own = self.simd.mask(self.simd.repeat_byte(bits, byte), 0x8844_2211_u32 as i32);
+        self.simd.add_words(own, self.simd.splat_word(0x0044_6677))
+    }
+
     /// Codes that have the 32 bits of `bits`, in order, as their bit `place`.
     #[inline(always)]
     pub fn spread(self, bits: S::Words, place: usize) -> Codes<S> {
         let (simd, mut codes) = (self.simd, [bits; RUN / 4]);
         for (word, codes) in codes.iter_mut().enumerate() {
-            // The product copies bit `i` of four to byte `i`.
-            let copies = simd.mul_words(self.extract(bits, 4 * word, 4), simd.splat_word(0x0020_4081 << place));
-            *codes = simd.mask(copies, 0x0101_0101 << place);
+            let tops = simd.shift_right(self.nibble_tops(bits, word / 2), 3 + word % 2 * 4);
+            *codes = simd.shift_left(simd.mask(tops, 0x0101_0101), place);
         }
         codes
     }

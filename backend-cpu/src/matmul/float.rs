@@ -25,7 +25,8 @@ pub fn layout<S: Simd, E: Element>() -> Layout<S> {
 fn multiply<S: Simd, E: Element>(simd: S, strip: &[u8], band: &Band, sums: &mut Sums) {
     let (depth, lanes) = (strip.len() / (STRIP * E::BYTES), 2 * S::LANES);
     for (index, tile) in strip.chunks_exact(depth * lanes * E::BYTES).enumerate() {
-        for (lines, values) in tile.chunks(SEGMENT * lanes * E::BYTES).zip(band.floats.chunks(band.rows * SEGMENT)) {
+        let segments = tile.chunks(SEGMENT * lanes * E::BYTES).skip(band.first_segment);
+        for (lines, values) in segments.zip(band.floats.chunks(band.rows * SEGMENT)) {
             let sums = &mut sums.0.as_flattened_mut()[index * lanes..];
             if E::BYTES == 1 && band.rows > FEW_ROWS {
                 widen_and_multiply::<S, E>(simd, lines, band.rows, values, sums);

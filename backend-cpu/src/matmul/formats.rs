@@ -7,9 +7,8 @@ use castiron_quant::codebook::IQ4;
 use half::{bf16, f16};
 
 use super::{
-    float,
-    format::{Block, Format, Group, Walk, block_bytes, tiles_together},
-    grid,
+    float, grid,
+    group::{Block, Format, Group, Walk, block_bytes, tiles_together},
     integer::multiply,
     matrix::Layout,
     rounding::RUN,

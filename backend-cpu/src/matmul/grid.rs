@@ -7,7 +7,7 @@ use castiron_quant::codebook::{self, Grid};
 
 use super::{
     block::EVEN_BYTES,
-    format::{Block, Codes, Group},
+    group::{Block, Codes, Group},
     rounding::RUN,
 };
 use crate::simd::{Simd, Table};
@@ -19,7 +19,7 @@ pub const IQ2_S: Book<1024> = Book::new(codebook::IQ2_S);
 pub const IQ3_XXS: Book<256> = Book::new(codebook::IQ3_XXS);
 pub const IQ3_S: Book<512> = Book::new(codebook::IQ3_S);
 
-/// The bit of a level's index that negates it.
+/// The bit of a level's index that negates it: the top one of its nibble.
 const SIGN_BIT: usize = 3;
 
 /// Four points. Coordinate `i` is the index of a level, in byte `i % 4` and nibble `i / 4` of its word.
@@ -87,6 +87,7 @@ impl<S: Simd> Block<'_, S> {
         [self.above(a, 4, b), self.above(c, 4, d), self.above(e, 4, f), self.above(g, 4, h)]
     }
 
+    /// The points' coordinates, in order.
     #[inline(always)]
     pub fn nibbles(self, octets: Octets<S>) -> Codes<S> {
         let mut codes = [octets[0]; RUN / 4];
@@ -113,19 +114,15 @@ impl<S: Simd> Block<'_, S> {
         signs: S::Words,
         scales: [S::Floats; 2],
     ) -> Group<S> {
-        let simd = self.simd;
         for (byte, octet) in octets.iter_mut().enumerate() {
-            // Each nibble keeps its own sign, which the addition carries to the nibble's top.
-            let own = simd.mask(simd.repeat_byte(signs, byte), 0x8844_2211_u32 as i32);
-            let tops = simd.mask(simd.add_words(own, simd.splat_word(0x0044_6677)), 0x8888_8888_u32 as i32);
-            *octet = simd.xor(*octet, tops);
+            *octet = self.simd.xor(*octet, self.simd.mask(self.nibble_tops(signs, byte), 0x1111_1111 << SIGN_BIT));
         }
         self.centred(self.look_up(book.codes, self.nibbles(octets)), scales, book.largest.into())
     }
 
     /// The same from four u16 at `at`, which each have seven signs above an index.
     ///
-    /// Their two words were taken for a set as they are, so its middle points have changed places, as the signs do here.
+    /// Their two words make a set as they are. So its middle points change places, as the signs do here.
     #[inline(always)]
     pub fn with_signs_above_indices(self, book: &Book<512>, set: usize, at: usize, scales: [S::Floats; 2]) -> Group<S> {
         let simd = self.simd;

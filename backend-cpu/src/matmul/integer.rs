@@ -1,21 +1,19 @@
 //! The int8 micro-kernel, which every quantized format shares.
 //!
-//! Thirty-two weights of each lane of one or two tiles are unpacked into registers once, and stay there while every run of
-//! activations at those columns passes by. Sums live in the first-level cache, so one loop serves any number of rows. A
-//! row that is alone would wait for each sum that it had just stored, so it keeps them in registers, in the same order.
+//! Thirty-two weights of each lane of one or two tiles are unpacked into registers once, and stay there while every run
+//! of activations at those columns passes by. Sums live in the first-level cache, so one loop serves any number of
+//! rows. A row that is alone would wait for each sum that it had just stored, so it keeps them in registers. A row's
+//! sum has the same order either way.
 
 use std::{hint::black_box, slice::ChunksExact};
 
 use super::{
     BAND, STRIP, Sums,
     activations::Band,
-    format::{Block, Format, Group, Offsets, Opener, Walk, block_bytes, tiles_together},
+    group::{Block, Both, Format, Group, Offsets, Opener, Walk, block_bytes, tiles_together},
     rounding::{RUN, Run},
 };
 use crate::simd::Simd;
-
-/// One for each of the tiles that go together. Where one goes alone, the second means nothing.
-type Both<T> = [T; 2];
 
 /// Adds the products of a strip's tiles with the band's runs to `sums`.
 pub fn multiply<S: Simd, F: Format>(simd: S, strip: &[u8], band: &Band, sums: &mut Sums) {

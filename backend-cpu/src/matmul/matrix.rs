@@ -30,7 +30,7 @@ type Kernel<S> = fn(S, &[u8], &Band, &mut Sums);
 /// A type's kernels, and how they want the weights.
 #[derive(Clone, Copy)]
 pub struct Layout<S: Simd> {
-    /// See [`Format::FIELDS`](super::format::Format::FIELDS).
+    /// See [`Format::FIELDS`](super::group::Format::FIELDS).
     pub fields: &'static [(usize, usize)],
     /// The rows that are interleaved.
     pub lanes: usize,
@@ -45,13 +45,13 @@ pub struct Layout<S: Simd> {
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub enum Use {
     Plain,
-    /// Never with rounded activations, for which a quantized weight is decoded.
+    /// Never with rounded activations, and perhaps a segment at a time. For that, a weight in blocks is decoded.
     Exact,
 }
 
 impl Use {
     fn stored_type(self, weight: &Weight) -> WeightType {
-        if self == Self::Exact && !weight.weight_type().is_float() { WeightType::F32 } else { weight.weight_type() }
+        if self == Self::Exact && weight.weight_type().block_len() > 1 { WeightType::F32 } else { weight.weight_type() }
     }
 }
 

@@ -6,22 +6,20 @@
 //! panel's weights are fetched meanwhile.
 
 use super::{
-    SEGMENT, STRIP, Sums, Task,
-    format::{Format, Group, Offsets, Opener, block_bytes},
+    COLUMNS, SEGMENT, STRIP, Sums, Task,
+    group::{Format, Group, Offsets, Opener, block_bytes},
     rounding::RUN,
 };
 use crate::simd::{Line, Simd, Square, Tiles};
 
 /// A span of up to this many rows stays off the tile unit: decoding the weights would cost more than it saves.
-pub const FEW_ROWS: usize = 16;
+pub const FEW_ROWS: usize = castiron_graph::EXACT_ROWS;
 /// The most bands in a task.
 pub const BANDS: usize = 8;
 /// The most strips in a task, over all of a product's matrices.
 const STRIPS: usize = 8;
 /// The most [`Sums`] in a task.
 pub const SUMS: usize = BANDS * STRIPS;
-
-const COLUMNS: usize = SEGMENT / RUN;
 
 /// Decodes some blocks of a strip, into a square for each group.
 pub type Decoder<S> = fn(S, <S as Simd>::Tiles, &[u8], &mut [Square]);

@@ -101,8 +101,12 @@ impl Simd for Avx2 {
             let firsts = _mm256_broadcastsi128_si256(_mm_setr_epi32(0, 0x0404_0404, 0x0808_0808, 0x0c0c_0c0c));
             _mm256_shuffle_epi8(words, _mm256_add_epi8(firsts, _mm256_set1_epi8(byte as i8)))
         }
-        fn mul_halves(words: __m256i, factor: u16) -> __m256i { _mm256_mullo_epi16(words, _mm256_set1_epi16(factor as i16)) }
-        fn mul_halves_high(words: __m256i, factor: u16) -> __m256i { _mm256_mulhi_epu16(words, _mm256_set1_epi16(factor as i16)) }
+        fn mul_halves(words: __m256i, factor: u16) -> __m256i {
+            _mm256_mullo_epi16(words, _mm256_set1_epi16(factor as i16))
+        }
+        fn mul_halves_high(words: __m256i, factor: u16) -> __m256i {
+            _mm256_mulhi_epu16(words, _mm256_set1_epi16(factor as i16))
+        }
         fn store_words(words: __m256i, bytes: &mut [u8]) { _mm256_storeu_si256(bytes[..32].as_mut_ptr().cast(), words) }
         fn prefetch_near(address: *const u8) { _mm_prefetch::<_MM_HINT_T0>(address.cast()) }
         fn prefetch(address: *const u8) { _mm_prefetch::<_MM_HINT_T1>(address.cast()) }

@@ -88,7 +88,7 @@ impl Simd for Avx512 {
     fn gather_pairs<const LEN: usize>(self, table: &Table<LEN>, pairs: &IndexPairs) -> [__m512i; 2] {
         match LEN {
             ..=MOST_PERMUTED => self.permute(table, self.load_words(pairs.bytes())),
-            _ => [table.by_half(self, pairs, 0), table.by_half(self, pairs, 1)],
+            _ => table.by_pairs(self, pairs),
         }
     }
 
@@ -147,8 +147,12 @@ impl Simd for Avx512 {
             let firsts = _mm512_set4_epi32(0x0c0c_0c0c, 0x0808_0808, 0x0404_0404, 0);
             _mm512_shuffle_epi8(words, _mm512_add_epi8(firsts, _mm512_set1_epi8(byte as i8)))
         }
-        fn mul_halves(words: __m512i, factor: u16) -> __m512i { _mm512_mullo_epi16(words, _mm512_set1_epi16(factor as i16)) }
-        fn mul_halves_high(words: __m512i, factor: u16) -> __m512i { _mm512_mulhi_epu16(words, _mm512_set1_epi16(factor as i16)) }
+        fn mul_halves(words: __m512i, factor: u16) -> __m512i {
+            _mm512_mullo_epi16(words, _mm512_set1_epi16(factor as i16))
+        }
+        fn mul_halves_high(words: __m512i, factor: u16) -> __m512i {
+            _mm512_mulhi_epu16(words, _mm512_set1_epi16(factor as i16))
+        }
         fn store_words(words: __m512i, bytes: &mut [u8]) { _mm512_storeu_si512(bytes[..64].as_mut_ptr().cast(), words) }
         fn prefetch_near(address: *const u8) { _mm_prefetch::<_MM_HINT_T0>(address.cast()) }
         fn prefetch(address: *const u8) { _mm_prefetch::<_MM_HINT_T1>(address.cast()) }

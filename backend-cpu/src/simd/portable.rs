@@ -70,7 +70,9 @@ impl Simd for Portable {
         fn shift_right(words: Words, bits: usize) -> Words { |lane| (words[lane] as u32 >> bits) as i32 }
         fn convert(words: Words) -> Floats { |lane| words[lane] as f32 }
         fn reinterpret(words: Words) -> Floats { |lane| f32::from_bits(words[lane] as u32) }
-        fn repeat_byte(words: Words, byte: usize) -> Words { |lane| i32::from_le_bytes([words[lane].to_le_bytes()[byte]; 4]) }
+        fn repeat_byte(words: Words, byte: usize) -> Words {
+            |lane| i32::from_le_bytes([words[lane].to_le_bytes()[byte]; 4])
+        }
         fn look_up(table: [i8; 16], indices: Words) -> Words {
             |lane| i32::from_le_bytes(indices[lane].to_le_bytes().map(|index| table[usize::from(index & 15)] as u8))
         }

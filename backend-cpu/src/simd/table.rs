@@ -56,11 +56,12 @@ impl<const LEN: usize> Table<LEN> {
         each_lane(simd, |lane| self.entries[usize::from(words[4 * lane + byte])])
     }
 
-    /// The entry that one of each lane's two indices names.
+    /// The entries that each lane's two indices name.
     #[inline(always)]
-    pub(super) fn by_half<S: Simd>(&self, simd: S, pairs: &IndexPairs, half: usize) -> S::Words {
+    pub(super) fn by_pairs<S: Simd>(&self, simd: S, pairs: &IndexPairs) -> [S::Words; 2] {
         // SAFETY: every index is below the capacity. A check or a mask here would cost a quarter of the speed.
-        each_lane(simd, |lane| unsafe { *self.entries.get_unchecked(usize::from(pairs.0[lane][half])) })
+        let entry = |index: u16| unsafe { *self.entries.get_unchecked(usize::from(index)) };
+        [each_lane(simd, |lane| entry(pairs.0[lane][0])), each_lane(simd, |lane| entry(pairs.0[lane][1]))]
     }
 }
 

@@ -5,6 +5,12 @@
 use super::rounding::RUN;
 use crate::simd::{IndexPairs, Simd};
 
+/// The largest [`Format::INDEX_SETS`].
+const MOST_INDEX_SETS: usize = 16;
+
+/// One for each of the tiles that go together. Where one goes alone, the second means nothing.
+pub type Both<T> = [T; 2];
+
 /// Four codes to a lane in each word.
 pub type Codes<S> = [<S as Simd>::Words; RUN / 4];
 
@@ -87,14 +93,14 @@ pub const fn tiles_together<S: Simd>() -> usize {
 ///
 /// Look-ups load indices one by one, which is slow just after a vector has been stored there. So all of a block's are
 /// worked out before the first is used.
-pub struct Opener([[[IndexPairs; 2]; 16]; 2]);
+pub struct Opener(Both<[[IndexPairs; 2]; MOST_INDEX_SETS]>);
 
 impl Opener {
     pub const EMPTY: Self = Self([[[IndexPairs::ZEROS; 2]; _]; _]);
 
-    /// The block of each of the tiles that go together. Where one goes alone, the second means nothing.
+    /// Takes the bytes of one block of the tiles that go together.
     #[inline(always)]
-    pub fn open<'a, S: Simd, F: Format>(&'a mut self, simd: S, bytes: &'a [u8]) -> [Block<'a, S>; 2] {
+    pub fn open<'a, S: Simd, F: Format>(&'a mut self, simd: S, bytes: &'a [u8]) -> Both<Block<'a, S>> {
         let mut blocks = [0, 1].map(|tile| Block { simd, bytes, tile, indices: &[] });
         for (block, indices) in blocks.iter_mut().zip(&mut self.0[..tiles_together::<S>()]) {
             for (set, pairs) in indices[..F::INDEX_SETS].iter_mut().enumerate() {
