@@ -67,10 +67,16 @@ impl Builder<'_> {
         Ok(self.graph.add(x, update)?)
     }
 
+    /// `x` plus a norm of attention's projected output.
+    pub(super) fn add_normed_attention(&mut self, x: Value, attended: Value) -> Result<Value> {
+        let update = self.linear(attended, "attn_output", self.config.width)?;
+        self.add_norm(x, update, "post_attention_norm")
+    }
+
     /// The named norm, and a gated feed-forward network.
     pub(super) fn feed_forward(&mut self, x: Value, norm: &str) -> Result<Value> {
-        let (normed, width) = (self.norm(x, norm)?, self.config.layers[self.layer()].feed_forward_width);
-        self.gated(normed, width)
+        let normed = self.norm(x, norm)?;
+        self.gated(normed)
     }
 
     /// `x` plus what the layer's experts make of it, or else its feed-forward network.

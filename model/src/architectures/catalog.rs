@@ -9,6 +9,7 @@ use super::{
 use crate::{
     Error, Result,
     config::Config,
+    limits,
     source::Source,
     tensor::{Tensor, Tensors},
 };
@@ -20,6 +21,8 @@ pub(crate) struct Catalog<'a> {
     pub(super) path: &'a Path,
     naming: Naming,
     entries: BTreeMap<String, Parts>,
+    /// The parts that were ever added, of which one stack may make thousands.
+    added: usize,
 }
 
 /// By expert. Any other tensor is a single part.
@@ -56,7 +59,7 @@ impl<'a> Catalog<'a> {
             Source::Gguf(_) => Naming::Gguf,
             Source::Folder(_) => Naming::Folder(architecture.names),
         };
-        let mut catalog = Self { path: source.path(), naming, entries: BTreeMap::new() };
+        let mut catalog = Self { path: source.path(), naming, entries: BTreeMap::new(), added: 0 };
         let drafts = config.layers.len()..config.layers.len() + config.draft_layers;
         for (name, tensor) in tensors {
             let place = naming.place(name).filter(|place| place.layer.is_none_or(|layer| !drafts.contains(&layer)));
@@ -88,6 +91,7 @@ impl<'a> Catalog<'a> {
     }
 
     fn insert(&mut self, name: String, index: usize, part: Part) -> Result<()> {
+        self.added = limits::TENSORS.check(self.path, self.added + 1)?;
         let parts = self.entries.entry(name).or_default();
         let Some(other) = parts.insert(index, part) else { return Ok(()) };
         Err(Error::malformed(self.path, format!("{} and {} hold the same weights", other.name, parts[&index].name)))

@@ -96,12 +96,7 @@ fn attention(model: &mut Builder, x: Value) -> Result<Value> {
     let heads = model.heads(normed)?;
     let heads = model.norm_heads(heads)?;
     let attended = model.attend(heads, None)?;
-    add_attended(model, x, attended)
-}
-
-pub(super) fn add_attended(model: &mut Builder, x: Value, attended: Value) -> Result<Value> {
-    let update = model.linear(attended, "attn_output", model.config.width)?;
-    model.add_norm(x, update, "post_attention_norm")
+    model.add_normed_attention(x, attended)
 }
 
 fn feed_forward(model: &mut Builder, x: Value) -> Result<Value> {

@@ -182,7 +182,7 @@ fn attention(model: &mut Builder, x: Value, caches: &mut HashMap<LayerKind, Valu
         let query = model.rotate(query)?;
         model.graph.shared_attention(query, *source)?
     };
-    gemma3::add_attended(model, x, attended)
+    model.add_normed_attention(x, attended)
 }
 
 fn feed_forward(model: &mut Builder, x: Value, inputs: Option<Value>) -> Result<Value> {

@@ -11,8 +11,10 @@ mod gemma3;
 mod gemma4;
 mod gpt_oss;
 mod llama;
+mod matmuls;
 mod mistral;
 mod names;
+mod olmo2;
 mod phi3;
 mod qwen;
 mod qwen35;
@@ -46,6 +48,7 @@ const ARCHITECTURES: &[Architecture] = &[
     gemma4::GEMMA4,
     gpt_oss::GPT_OSS,
     phi3::PHI3,
+    olmo2::OLMO2,
 ];
 
 /// Multimodal model types, and the type of their language model unless they name one.

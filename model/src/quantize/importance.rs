@@ -11,7 +11,7 @@ use castiron_quant::Columns;
 use crate::tensor::Tensor;
 
 /// The rows that a thread adds up at a time.
-const BAND: usize = 64;
+const BAND: usize = 128;
 
 /// For a float matrix, or for each of a stack.
 pub(super) struct Importance {

@@ -119,8 +119,9 @@ fn compressed_tensors(config: &Settings) -> Result<Scheme> {
     config.section("sparsity_config")?.allow_only("format", &[json!("dense")])?;
 
     let (mut groups, mut asymmetric) = (Vec::new(), true);
+    let kinds_of_layer = config.section("config_groups")?;
     for name in config.optional::<Map<String, Value>>("config_groups")?.unwrap_or_default().keys() {
-        let layers = config.section("config_groups")?.section(name)?;
+        let layers = kinds_of_layer.section(name)?;
         let weights = layers.section("weights")?;
         layers.allow_only("format", &formats)?;
         weights.allow_only("num_bits", &[4, 8])?;

@@ -11,7 +11,7 @@ use castiron_graph::{
     fusion::{Accepts, Stage, fuse},
 };
 use castiron_model::{LoadOptions, ModelFile};
-use safetensors::{SafeTensors, tensor::TensorView};
+use safetensors::{Dtype, SafeTensors, tensor::TensorView};
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
@@ -141,6 +141,8 @@ fn a_setting_that_changes_the_result_and_is_not_implemented_is_named() {
     ] {
         assert_rejected(with_settings(family, &json!({key: value})), &format!("{key} = {value} is not supported"));
     }
+    let olmo3 = Gguf(fs::read(fixture("families/olmo2/model.gguf")).unwrap()).set("olmo2.attention.sliding_window", 24);
+    assert_rejected(olmo3.save(), "sliding_window = 24 is not supported");
 }
 
 #[test]
@@ -244,6 +246,15 @@ fn an_expert_that_is_missing_or_one_too_many_is_named() {
         [name.into()].into_iter().chain(name.ends_with(last).then(|| name.replace(".4.", ".5."))).collect()
     };
     assert_rejected(with_names("qwen3-moe", more), "experts.5.up_proj.weight in a 2-layer qwen3moe model");
+}
+
+#[test]
+fn each_expert_of_a_stack_counts_against_the_limit_of_tensors() {
+    let folder = with_settings("mixtral", &json!({"num_local_experts": 1 << 14}));
+    let stack = TensorView::new(Dtype::BF16, vec![1 << 14], &[0; 2 << 14]).unwrap();
+    let stacks = (0..33).map(|layer| (format!("layers.{layer}.mlp.experts.down_proj"), stack.clone()));
+    fs::write(folder.path().join("model.safetensors"), safetensors::serialize(stacks, None).unwrap()).unwrap();
+    assert_rejected(folder, "past the limit of 524288 tensors");
 }
 
 #[test]
