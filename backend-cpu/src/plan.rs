@@ -3,8 +3,8 @@
 use std::{collections::HashMap, ops::Range, sync::Arc};
 
 use castiron_graph::{
-    Choice, Collective, Graph, Interleaved, Limits, Node, Op, Progress, Readback, Result, Row, Rows, Signature, Step,
-    StepOutput, StepSize, Value, Weight,
+    Choice, Collective, Graph, GuestPlan, Interleaved, Limits, Node, Op, Progress, Readback, Result, Row, Rows,
+    Signature, Step, StepOutput, StepSize, Value, Weight,
     fusion::{self, Accepts, AttentionStage, Keys, Stage},
     host::Evaluate,
 };
@@ -43,6 +43,8 @@ enum Work<S: Simd> {
     /// An embedding that is also multiplied, and so is read from its repacked copy.
     TiedEmbed(Matrix<S>),
     AllReduce(Value, Arc<dyn Collective>),
+    /// By its index, with its inputs.
+    Guest(usize, Vec<Value>),
     Single(Node),
 }
 
@@ -64,6 +66,7 @@ pub struct Program<S: Simd> {
     /// Each with its outputs.
     stages: Vec<(Work<S>, Vec<Value>)>,
     result: Value,
+    guests: Vec<GuestPlan>,
     matrices: Matrices,
     workspace: Workspace,
     activations: Activations,
@@ -83,9 +86,23 @@ impl<S: Simd> Program<S> {
         limits: &Limits,
         progress: Progress,
     ) -> Result<Self> {
+        let own =
+            |guests, progress: Progress| Self::with_guests(simd, team, graph, signature, limits, guests, progress);
+        GuestPlan::compile_all(graph, limits, false, progress, own)
+    }
+
+    fn with_guests(
+        simd: S,
+        team: &Arc<Team>,
+        graph: &Graph,
+        signature: Signature,
+        limits: &Limits,
+        guests: Vec<GuestPlan>,
+        progress: Progress,
+    ) -> Result<Self> {
         let (mut demand, mut spare_width, mut weights) = (Demand::default(), 0, Vec::new());
         let (mut angles, mut caches, cores) = (Angles::default(), HashMap::new(), Cores { simd, team });
-        for (value, node) in graph.values() {
+        for (value, node) in graph.values().filter(|(_, node)| node.guest.is_none()) {
             match &node.op {
                 Op::Matmul(_, weight) => {
                     demand.allow(limits.rows, limits.rows / FEW_ROWS, weight.inputs());
@@ -113,6 +130,7 @@ impl<S: Simd> Program<S> {
             let node = graph.node(outputs[0]);
             let work = match (stage, &node.op) {
                 (Stage::Matmul(stage), _) => Work::Matmul(node.rows, Matmul::new(stage, &matrices)),
+                (Stage::Guest(stage), _) => Work::Guest(stage.guest, stage.inputs),
                 (Stage::Attention(stage), _) => Work::Attention(stage),
                 (_, Op::DeltaNet { mixed, gate, decay, strength, net }) => {
                     Work::DeltaNet([*mixed, *gate, *decay, *strength], Recurrence::new(net, limits)?)
@@ -135,6 +153,7 @@ impl<S: Simd> Program<S> {
             guarded,
             stages,
             result,
+            guests,
             matrices,
             workspace,
             activations,
@@ -178,6 +197,15 @@ impl<S: Simd> Evaluate for Program<S> {
                 Work::AllReduce(x, ranks) => {
                     results[0].copy_from_slice(inputs.get(*x));
                     ranks.sum_on_host(results[0])?
+                }
+                Work::Guest(guest, values) => {
+                    let rows = size.of(self.guests[*guest].rows());
+                    let row_of = |input: usize, row| {
+                        let all = inputs.get(values[input]);
+                        &all[row * (all.len() / rows)..]
+                    };
+                    let outputs = self.guests[*guest].run(step, row_of)?;
+                    results.iter_mut().zip(outputs).for_each(|(result, values)| result.copy_from_slice(&values));
                 }
                 Work::Single(node) => single::run(cores, node, &batch, &inputs, results[0], &mut self.angles),
             }

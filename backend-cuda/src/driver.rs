@@ -117,6 +117,12 @@ impl Driver for CudaDriver {
         Ok(self.handle(raw as u64, |raw| call!(cuMemFreeHost(raw as _))))
     }
 
+    unsafe fn pin(&self, start: Address<u8>, bytes: usize) -> Result<Handle<HostMemory>> {
+        self.context.enter()?;
+        call!(cuMemHostRegister_v2(start.raw() as _, bytes, 0))?;
+        Ok(self.handle(start.raw(), |raw| call!(cuMemHostUnregister(raw as _))))
+    }
+
     fn load(&self, binary: &[u8], name: &str) -> Result<Handle<Function>> {
         self.context.enter()?;
         let raw: sys::CUmodule = get!(cuModuleLoadData(binary.as_ptr().cast()))?;
@@ -181,6 +187,10 @@ impl Driver for CudaDriver {
         call!(cuLaunchKernelEx(&raw const config, kernel.raw() as _, arguments.as_mut_ptr(), ptr::null_mut()))
     }
 
+    fn records_library_calls(&self) -> bool {
+        true
+    }
+
     fn record(&self, stream: &Handle<Stream>, queue: &mut dyn FnMut() -> Result<()>) -> Result<Handle<Recording>> {
         self.context.enter()?;
         let (stream, mut graph) = (stream.raw() as sys::CUstream, ptr::null_mut());
@@ -203,6 +213,11 @@ impl Driver for CudaDriver {
     fn mark(&self, stream: &Handle<Stream>, event: &Handle<Event>) -> Result<()> {
         self.context.enter()?;
         call!(cuEventRecord(event.raw() as _, stream.raw() as _))
+    }
+
+    fn await_event(&self, stream: &Handle<Stream>, event: &Handle<Event>) -> Result<()> {
+        self.context.enter()?;
+        call!(cuStreamWaitEvent(stream.raw() as _, event.raw() as _, 0))
     }
 
     fn wait(&self, event: &Handle<Event>) -> Result<()> {

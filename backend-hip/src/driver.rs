@@ -116,6 +116,12 @@ impl Driver for HipDriver {
         Ok(self.handle(get!(api, hipHostMalloc(bytes, MAPPED_AND_COHERENT))?, |api, raw| call!(api, hipHostFree(raw))))
     }
 
+    unsafe fn pin(&self, start: Address<u8>, bytes: usize) -> Result<Handle<HostMemory>> {
+        let api = self.device.enter()?;
+        call!(api, hipHostRegister(start.raw(), bytes, 0))?;
+        Ok(self.handle(start.raw(), |api, raw| call!(api, hipHostUnregister(raw))))
+    }
+
     fn load(&self, binary: &[u8], name: &str) -> Result<Handle<Function>> {
         // Older runtimes keep a pointer into the binary for as long as the module lives.
         let (api, binary) = (self.device.enter()?, binary.to_vec());
@@ -165,6 +171,10 @@ impl Driver for HipDriver {
         launch.queue(self.device.enter()?, stream.raw())
     }
 
+    fn records_library_calls(&self) -> bool {
+        false
+    }
+
     fn record(&self, stream: &Handle<Stream>, queue: &mut dyn FnMut() -> Result<()>) -> Result<Handle<Recording>> {
         self.recording().insert(stream.raw(), Vec::new());
         let queued = queue();
@@ -182,6 +192,11 @@ impl Driver for HipDriver {
     fn mark(&self, stream: &Handle<Stream>, event: &Handle<Event>) -> Result<()> {
         let api = self.device.enter()?;
         call!(api, hipEventRecord(event.raw(), stream.raw()))
+    }
+
+    fn await_event(&self, stream: &Handle<Stream>, event: &Handle<Event>) -> Result<()> {
+        let api = self.device.enter()?;
+        call!(api, hipStreamWaitEvent(stream.raw(), event.raw(), 0))
     }
 
     fn wait(&self, event: &Handle<Event>) -> Result<()> {

@@ -49,6 +49,8 @@ functions! {
     hipFree(Raw);
     hipHostMalloc(*mut Raw, usize, c_uint);
     hipHostFree(Raw);
+    hipHostRegister(Raw, usize, c_uint);
+    hipHostUnregister(Raw);
     hipMemcpyAsync(Raw, Raw, usize, c_int, Raw);
     hipMemsetAsync(Raw, c_int, usize, Raw);
     hipModuleLoadData(*mut Raw, *const u8);
@@ -57,6 +59,7 @@ functions! {
     hipModuleLaunchKernel(Raw, c_uint, c_uint, c_uint, c_uint, c_uint, c_uint, c_uint, Raw, *mut *mut c_void, *mut *mut c_void);
     hipStreamCreateWithFlags(*mut Raw, c_uint);
     hipStreamSynchronize(Raw);
+    hipStreamWaitEvent(Raw, Raw, c_uint);
     hipStreamDestroy(Raw);
     hipEventCreate(*mut Raw);
     hipEventRecord(Raw, Raw);

@@ -27,9 +27,9 @@ pub fn main(args: Args) -> Result {
     let options = args.load.options();
     let model = castiron::inspect(&args.model, &options, loading::progress())?;
     model.device.notice().into_iter().for_each(terminal::note);
-    let free = model.device.backend().memory()?.free;
+    let free = model.device.free_bytes()?;
     if args.json {
-        terminal::line(summary(&model, options.cache_type, free));
+        terminal::json(summary(&model, options.cache_type, free));
     } else {
         describe(&model);
         list_types(&model.info);
@@ -90,6 +90,10 @@ fn list_memory(model: &Inspection, cache_type: impl Display, free: u64) {
     row(format_args!("cache, {cache_type}"), size(memory.cache));
     row("total", size(memory.total()) + ", and a step's working memory");
     row("free", size(free));
+    if model.placement.shares.len() > 1 {
+        terminal::line("\nplacement");
+        model.placement.shares.iter().for_each(terminal::line);
+    }
 }
 
 /// Each distinct shape, with the number of layers that have it.
@@ -129,6 +133,9 @@ fn summary(model: &Inspection, cache_type: impl Display, free: u64) -> Value {
         let name = share.weight_type.to_string();
         json!({"type": name, "tensors": share.tensors, "parameters": share.parameters, "bytes": share.bytes})
     });
+    let placement = model.placement.shares.iter().map(|share| {
+        json!({"device": share.device.to_string(), "weights": share.weights, "cache": share.cache, "layers": share.layers})
+    });
     json!({
         "name": printable(&info.name),
         "architecture": info.architecture,
@@ -146,5 +153,6 @@ fn summary(model: &Inspection, cache_type: impl Display, free: u64) -> Value {
         "context": model.context,
         "cache_type": cache_type.to_string(),
         "memory": {"weights": memory.weights, "cache": memory.cache, "total": memory.total(), "free": free},
+        "placement": Value::from_iter(placement),
     })
 }

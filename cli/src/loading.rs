@@ -11,9 +11,12 @@ pub const MODEL_HELP: &str = "A GGUF file, a safetensors folder, or a hub id: ow
 #[derive(clap::Args)]
 #[command(next_help_heading = "Device")]
 pub struct DeviceArgs {
-    /// auto, cpu, cuda[:N] or hip[:N]
-    #[arg(long, default_value = "auto")]
-    device: DeviceChoice,
+    /// auto, cpu, cuda[:N] or hip[:N]; or GPUs to spread a model over, such as cuda:0,cuda:1
+    #[arg(long, default_value = "auto", value_delimiter = ',', action = clap::ArgAction::Set)]
+    device: Vec<DeviceChoice>,
+    /// The most memory to use of each GPU, such as 8G or 7500M; the rest of a model runs on the CPU
+    #[arg(long, value_name = "SIZE", value_parser = size)]
+    gpu_memory: Option<u64>,
     /// CPU threads [default: one for each physical core]
     #[arg(short, long, value_name = "N")]
     threads: Option<NonZeroUsize>,
@@ -25,8 +28,17 @@ pub struct DeviceArgs {
     gpu_tier: Option<String>,
 }
 
+/// Units are powers of 1,024, as a card's memory is counted.
+fn size(text: &str) -> std::result::Result<u64, String> {
+    let size = parse_size::Config::new().with_binary().parse_size(text).ok();
+    size.filter(|_| text.ends_with(char::is_alphabetic)).ok_or_else(|| "give a size with its unit, such as 8G".into())
+}
+
 impl DeviceArgs {
     pub fn open(&self) -> Result<Device> {
+        if self.device.len() > 1 {
+            return Err("this command runs on one device, not on a list".into());
+        }
         let device = Device::open(&self.options())?;
         device.notice().into_iter().for_each(terminal::note);
         Ok(device)
@@ -34,7 +46,8 @@ impl DeviceArgs {
 
     fn options(&self) -> Options {
         let (threads, gpu_tier) = (self.threads.map(Into::into), self.gpu_tier.clone());
-        Options { device: self.device, threads, cpu_tier: self.cpu_tier, gpu_tier, ..Options::default() }
+        let (device, more_devices, gpu_memory) = (self.device[0], self.device[1..].to_vec(), self.gpu_memory);
+        Options { device, more_devices, gpu_memory, threads, cpu_tier: self.cpu_tier, gpu_tier, ..Options::default() }
     }
 }
 
@@ -72,6 +85,9 @@ impl LoadArgs {
 pub fn load(model: &Path, options: &Options) -> Result<Model> {
     let model = Model::load_with_progress(model, options, progress())?;
     model.device().notice().into_iter().for_each(terminal::note);
+    if model.placement().shares.len() > 1 {
+        terminal::note(model.placement());
+    }
     Ok(model)
 }
 

@@ -3,9 +3,12 @@
 use std::{fmt, str::FromStr, sync::Arc};
 
 use castiron_cpu::CpuBackend;
-use castiron_graph::Backend;
+use castiron_graph::{Backend, Memory};
 
-use crate::{Error, Options, Result, cuda, hip};
+use crate::{Error, Options, Result, cuda, gpus::Gpus, hip};
+
+/// The most that a process's context takes of a GPU. Whatever else is in use at the start belongs to others.
+const MOST_CONTEXT_BYTES: u64 = 576 << 20;
 
 /// A device's name: `auto`, `cpu`, `cuda[:N]` or `hip[:N]`.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -54,10 +57,12 @@ pub struct Device {
     id: DeviceChoice,
     backend: Arc<dyn Backend>,
     notice: Option<String>,
+    /// The most of its memory that may be used.
+    cap: Option<u64>,
 }
 
 impl Device {
-    /// Opens `options.device`. Of the other options, only the threads, tiers and kernel cache matter.
+    /// Opens `options.device`. Of the other options, only the threads, tiers, kernel cache and GPU memory matter.
     pub fn open(options: &Options) -> Result<Self> {
         let unusable = |problem| Error::Device { device: options.device, problem };
         match options.device {
@@ -91,6 +96,42 @@ impl Device {
         self.notice.as_deref()
     }
 
+    /// The bytes that a model may take: what is free, within [`Options::gpu_memory`].
+    pub fn free_bytes(&self) -> Result<u64> {
+        let Memory { free, total } = self.backend.memory()?;
+        let context = total.saturating_sub(free).min(MOST_CONTEXT_BYTES);
+        Ok(self.cap.map_or(free, |cap| free.min(cap.saturating_sub(context))))
+    }
+
+    pub(crate) fn shared_backend(&self) -> Arc<dyn Backend> {
+        self.backend.clone()
+    }
+
+    /// Opens [`Options::more_devices`]. The CPU may end the list, as it takes what is left over anyway.
+    pub(crate) fn companions(&self, options: &Options) -> Result<Vec<Self>> {
+        let gpus = options.more_devices.strip_suffix(&[DeviceChoice::Cpu]).unwrap_or(&options.more_devices);
+        let open = |(index, &device): (usize, &DeviceChoice)| {
+            if self.id == DeviceChoice::Cpu || matches!(device, DeviceChoice::Auto | DeviceChoice::Cpu) {
+                return Err(Error::Option("a list of devices names GPUs, and may end with the CPU".into()));
+            }
+            if device == self.id || gpus[..index].contains(&device) {
+                return Err(Error::Option(format!("{device} is listed twice")));
+            }
+            Self::open(&Options { device, ..options.clone() })
+        };
+        gpus.iter().enumerate().map(open).collect()
+    }
+
+    /// The vendor's other GPUs that can be opened, but for any as small as a processor's own.
+    pub(crate) fn peers(&self, options: &Options) -> Vec<Self> {
+        let gpus = if matches!(self.id, DeviceChoice::Cuda(_)) { cuda::gpus() } else { hip::gpus() };
+        let Some(Gpus { id, found: Ok(found), .. }) = gpus else { return Vec::new() };
+        let largest = found.iter().map(|gpu| gpu.multiprocessors).max().unwrap_or(0);
+        let worthwhile = |&index: &usize| id(index) != self.id && found[index].multiprocessors * 5 >= largest;
+        let open = |index| Self::open(&Options { device: id(index), ..options.clone() }).ok();
+        (0..found.len()).filter(worthwhile).filter_map(open).collect()
+    }
+
     fn best(options: &Options) -> Result<Self> {
         let nvidia = match cuda::gpus().map(|gpus| gpus.first_usable()).transpose() {
             Ok(Some(index)) => return Self::cuda(index, options),
@@ -109,17 +150,17 @@ impl Device {
         }
         let backend =
             CpuBackend::new(&castiron_cpu::Options { threads: options.threads, instruction_set: options.cpu_tier })?;
-        Ok(Self { id: DeviceChoice::Cpu, backend: Arc::new(backend), notice })
+        Ok(Self { id: DeviceChoice::Cpu, backend: Arc::new(backend), notice, cap: None })
     }
 
     fn cuda(index: usize, options: &Options) -> Result<Self> {
         let backend = Arc::new(castiron_cuda::open(index, &cuda::backend_options(options))?);
-        Ok(Self { id: DeviceChoice::Cuda(index), backend, notice: None })
+        Ok(Self { id: DeviceChoice::Cuda(index), backend, notice: None, cap: options.gpu_memory })
     }
 
     fn hip(index: usize, options: &Options) -> Result<Self> {
         let backend = Arc::new(castiron_hip::open(index, &hip::backend_options(options))?);
-        Ok(Self { id: DeviceChoice::Hip(index), backend, notice: None })
+        Ok(Self { id: DeviceChoice::Hip(index), backend, notice: None, cap: options.gpu_memory })
     }
 }
 

@@ -2,11 +2,11 @@
 
 use std::{path::Path, sync::Arc};
 
-use castiron_graph::{Attention, DeltaShape};
+use castiron_graph::{Attention, DeltaShape, Limits};
 
 use crate::{
-    Device, MemoryNeeded, ModelInfo, Options, Progress, Result, SamplingDefaults,
-    sizing::{self, Room},
+    Device, MemoryNeeded, ModelInfo, Options, Placement, Progress, Result, SamplingDefaults,
+    placement::{self, Placed},
     source,
 };
 
@@ -28,6 +28,8 @@ pub struct Inspection {
     pub context: usize,
     /// What one sequence of that length takes.
     pub memory: MemoryNeeded,
+    /// What each device would hold.
+    pub placement: Placement,
 }
 
 /// Describes a model named as for [`Model::load`](crate::Model::load), as it would run with these options. No matrix
@@ -39,7 +41,8 @@ pub fn inspect(
 ) -> Result<Inspection> {
     let file = source::open(model.as_ref(), Arc::new(report))?;
     let (graph, info, device) = (source::graph_of(&file, options)?, file.info().clone(), Device::open(options)?);
-    let context = sizing::limits(options, &Room::on(&device, &graph, info.trained_context, options)?)?.context;
+    let Placed { limits: Limits { context, .. }, placement, .. } =
+        placement::place(&graph, &device, info.trained_context, options)?;
     Ok(Inspection {
         info,
         attentions: graph.values().filter_map(|(value, _)| graph.attention_shape(value)).collect(),
@@ -48,5 +51,6 @@ pub fn inspect(
         memory: MemoryNeeded::of(&graph, context, &device, options)?,
         device,
         context,
+        placement,
     })
 }

@@ -11,12 +11,12 @@ use castiron_graph::{Graph, Limits};
 use castiron_model::{ChatOptions, ChatTemplate, ModelFile};
 
 use crate::{
-    Conversation, Device, Error, Message, ModelInfo, Options, Progress, Prompt, Reply, Result, SamplingDefaults,
-    Sequence, Settings, Stage, Tokenizer, Tokens,
+    Conversation, Device, Error, Message, ModelInfo, Options, Placement, Progress, Prompt, Reply, Result,
+    SamplingDefaults, Sequence, Settings, Stage, Tokenizer, Tokens,
     grammar::Compiler,
+    placement::{self, Placed},
     request::Request,
     scheduler::{Layers, Reuse},
-    sizing::{self, Room},
     source::{self, Report},
     worker::Worker,
 };
@@ -36,6 +36,7 @@ struct Loaded {
     template: OnceLock<ChatTemplate>,
     sampling_defaults: SamplingDefaults,
     limits: Limits,
+    placement: Placement,
 }
 
 impl Model {
@@ -57,17 +58,20 @@ impl Model {
             let device = scope.spawn(|| Device::open(options));
             let file = source::open(model.as_ref(), report.clone())?;
             let sampling_defaults = file.sampling_defaults()?;
-            let (tokenizer, graph, device, limits, plan) = thread::scope(|scope| {
+            let (tokenizer, graph, device, Placed { limits, placement, .. }, plan) = thread::scope(|scope| {
                 let tokenizer = scope.spawn(|| file.tokenizer());
                 let graph = source::graph_of(&file, options)?;
                 let device = device.join().map_err(|_| Error::Stopped)??;
-                let limits =
-                    sizing::limits(options, &Room::on(&device, &graph, file.info().trained_context, options)?)?;
+                let placed = placement::place(&graph, &device, file.info().trained_context, options)?;
                 let progress = |done, total| report(Progress { stage: Stage::Load, done, total });
-                let plan = device.backend().compile(&graph, &limits, &progress)?;
-                Ok::<_, Error>((tokenizer.join().map_err(|_| Error::Stopped)??, graph, device, limits, plan))
+                let plan = device.backend().compile(&placed.graph, &placed.limits, &progress)?;
+                Ok::<_, Error>((tokenizer.join().map_err(|_| Error::Stopped)??, graph, device, placed, plan))
             })?;
-            tracing::info!(model = file.info().name, %device, ?limits, "loaded");
+            file.release();
+            tracing::info!(model = file.info().name, %device, %placement, ?limits, "loaded");
+            if placement.spills() {
+                tracing::warn!("{placement}");
+            }
             let worker = Worker::start(plan, limits.clone(), Layers::of(&graph))?;
             let (tokenizer, grammar_compiler, template) = (Arc::new(tokenizer), OnceLock::new(), OnceLock::new());
             Ok(Self(Arc::new(Loaded {
@@ -80,6 +84,7 @@ impl Model {
                 template,
                 sampling_defaults,
                 limits,
+                placement,
             })))
         })
     }
@@ -145,9 +150,14 @@ impl Model {
         &self.0.tokenizer
     }
 
-    /// Where it runs.
+    /// Where its steps run and its tokens are chosen.
     pub fn device(&self) -> &Device {
         &self.0.device
+    }
+
+    /// What that device and any others hold of it.
+    pub fn placement(&self) -> &Placement {
+        &self.0.placement
     }
 
     /// Its ops and weights.
@@ -161,8 +171,12 @@ impl Model {
     }
 
     pub(crate) fn grammar_compiler(&self) -> Result<&Compiler> {
-        let build = || Compiler::new(&self.0.tokenizer, self.info().vocabulary_size);
+        let build = || Compiler::new(self.shared_tokenizer(), self.info().vocabulary_size);
         self.0.grammar_compiler.get_or_init(build).as_ref().map_err(|problem| Error::Grammar(problem.clone()))
+    }
+
+    pub(crate) fn shared_tokenizer(&self) -> &Arc<Tokenizer> {
+        &self.0.tokenizer
     }
 
     pub(crate) fn worker(&self) -> &Worker {

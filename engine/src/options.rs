@@ -7,8 +7,12 @@ use crate::{CacheType, DeviceChoice, InstructionSet, WeightType};
 /// How a model is loaded. Write `Options { context, ..Options::default() }`, as more fields will come.
 #[derive(Clone, Debug)]
 pub struct Options {
-    /// Where it runs.
+    /// Where it runs. What a GPU has no room for runs on the CPU, or with `Auto` first on that vendor's other GPUs.
     pub device: DeviceChoice,
+    /// Further GPUs to spread the layers over.
+    pub more_devices: Vec<DeviceChoice>,
+    /// The most bytes that the model takes of each GPU, the driver's own share included. By default, all that is free.
+    pub gpu_memory: Option<u64>,
     /// Threads of the CPU backend. By default, one for each physical core.
     pub threads: Option<usize>,
     /// Uses no more of the CPU than this instruction set. By default, the best that it has.
@@ -32,7 +36,7 @@ pub struct Options {
     /// How the cache stores keys and values.
     pub cache_type: CacheType,
     /// The most prompt tokens in a step. By default 2,048 on a GPU, or 4,096 for a model with experts, and 512 on the
-    /// CPU.
+    /// CPU, or 256 for weights under 256 MiB.
     pub batch: Option<usize>,
     /// Rows of logits to make room for, so that [`Sequence::logits`](crate::Sequence::logits) gets that many from
     /// each step. There is always room for `max_sequences`, and for 16.
@@ -43,6 +47,8 @@ impl Default for Options {
     fn default() -> Self {
         Self {
             device: DeviceChoice::Auto,
+            more_devices: Vec::new(),
+            gpu_memory: None,
             threads: None,
             cpu_tier: None,
             gpu_tier: None,

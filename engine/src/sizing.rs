@@ -8,6 +8,7 @@ use crate::{Device, DeviceChoice, Error, Options, Result, WeightType, graph::Wei
 
 /// A default context is never cut below this to save memory.
 const SHORTEST_DEFAULT_CONTEXT: usize = 4096;
+const GPU_BATCH: usize = 2048;
 /// With less than this beside the weights, experts do without their larger steps.
 const ROOM_FOR_LARGE_STEPS: u64 = 4 << 30;
 
@@ -48,6 +49,11 @@ fn weight_bytes(graph: &Graph, device: &Device) -> u64 {
     weights.filter(|weight| seen.insert(Arc::as_ptr(weight))).map(|w| MemoryNeeded::of_weight(w, device)).sum()
 }
 
+/// The default batch on a GPU, if memory allows. Each expert gets only a few of a step's rows.
+pub(crate) fn largest_batch(graph: &Graph) -> usize {
+    if graph.nodes().iter().any(|node| matches!(node.op, Op::Experts(..))) { 2 * GPU_BATCH } else { GPU_BATCH }
+}
+
 /// What the model and the device bring to the choice.
 pub(crate) struct Room {
     pub trained_context: usize,
@@ -60,13 +66,19 @@ pub(crate) struct Room {
 
 impl Room {
     pub fn on(device: &Device, graph: &Graph, trained_context: usize, options: &Options) -> Result<Self> {
-        let spare_bytes = device.backend().memory()?.free.saturating_sub(weight_bytes(graph, device));
-        // Each expert gets only a few of a step's rows.
-        let has_experts = graph.nodes().iter().any(|node| matches!(node.op, Op::Experts(..)));
+        Self::among(std::slice::from_ref(device), graph, trained_context, options)
+    }
+
+    /// For layers spread over devices, which are all GPUs if there are several.
+    pub fn among(devices: &[Device], graph: &Graph, trained_context: usize, options: &Options) -> Result<Self> {
+        let (device, free) = (&devices[0], devices.iter().map(Device::free_bytes).sum::<Result<u64>>()?);
+        let spare_bytes = free.saturating_sub(weight_bytes(graph, device));
         let default_batch = match device.id() {
+            // A step's working memory would be a large share of so small a model's.
+            DeviceChoice::Cpu if weight_bytes(graph, device) < 256 << 20 => 256,
             DeviceChoice::Cpu => 512,
-            _ if has_experts && spare_bytes >= ROOM_FOR_LARGE_STEPS => 4096,
-            _ => 2048,
+            _ if spare_bytes >= ROOM_FOR_LARGE_STEPS => largest_batch(graph),
+            _ => GPU_BATCH,
         };
         let footprint = device.backend().footprint(graph, options.cache_type);
         Ok(Self { trained_context, layers: Layers::of(graph), footprint, spare_bytes, default_batch })

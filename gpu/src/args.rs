@@ -104,11 +104,16 @@ crate::device_structs! {
         groups: Groups,
     }
 
-    /// For `repack.cu`.
-    struct RepackArgs {
+    /// Rows of a matrix on their way into tiles.
+    struct Piece {
         /// `rows` rows of the file, the first of which belongs to `first_strip`.
         source: Address<u8>,
+        /// If set, the rows are first gathered from here, where `lanes` of them are interleaved.
+        sets: Address<u8>,
+        /// For each byte of a row, its place in a set's first row, under two bits of the logarithm of its unit's size.
+        places: Address<u32>,
         matrix: Matrix,
+        lanes: i32,
         first_strip: i32,
         rows: i32,
         columns: i32,
@@ -116,6 +121,12 @@ crate::device_structs! {
         gated: i32,
         half: i32,
         scale: f32,
+    }
+
+    /// For `repack.cu`.
+    struct RepackArgs {
+        /// One for each row of the grid.
+        pieces: Address<Piece>,
     }
 
     /// For `embed.cu`.

@@ -2,15 +2,25 @@
 
 use std::{panic, sync::Arc, thread};
 
-use castiron_graph::{Backend, CacheType, Ceilings, Error, Footprint, Graph, Limits, Memory, Plan, Progress, Result};
+use castiron_graph::{
+    Backend, CacheType, Ceilings, Error, Footprint, Graph, GuestPlan, Limits, Memory, Plan, Progress, Result,
+    host::HostPlan,
+};
 
 use crate::{
-    AttentionShape, Driver, KernelCache, Kernels, Program, ceilings, plan::GpuPlan, upload::upload,
-    workspace::Workspace,
+    AttentionShape, Driver, KernelCache, Kernels, Program, ceilings,
+    plan::GpuPlan,
+    program::Cargo,
+    streaming::Streamer,
+    tasks::Guests,
+    upload::upload,
+    workspace::{Layout, Workspace},
 };
 
 /// The most rows in a step, which keeps every index within a launch in 32 bits.
 const MOST_ROWS: usize = 1 << 16;
+/// Enough for the kernels, the recorded steps, and the rows on their way to the device.
+const BYTES_BESIDE_WORKSPACE: u64 = 96 << 20;
 
 /// One GPU.
 pub struct GpuBackend {
@@ -20,6 +30,21 @@ pub struct GpuBackend {
     pub cache: KernelCache,
     /// Its matmul and attention.
     pub kernels: Box<dyn Kernels>,
+}
+
+impl GpuBackend {
+    fn lower(&self, graph: &Graph, limits: &Limits) -> Result<(Program, Cargo, Layout)> {
+        limits.check()?;
+        if limits.rows > MOST_ROWS {
+            return Err(Error::Unsupported(format!(
+                "a GPU takes at most {MOST_ROWS} rows a step, not {}",
+                limits.rows
+            )));
+        }
+        let (program, cargo) = Program::lower(graph, limits.cache_type, &*self.kernels)?;
+        let layout = Layout::of(&program, &cargo, limits, self.driver.multiprocessors());
+        Ok((program, cargo, layout))
+    }
 }
 
 impl Backend for GpuBackend {
@@ -35,25 +60,34 @@ impl Backend for GpuBackend {
         Footprint::of(graph, |shape| AttentionShape::new(shape, cache_type).page_bytes())
     }
 
+    fn needs(&self, graph: &Graph, limits: &Limits) -> Result<u64> {
+        Ok(self.lower(graph, limits)?.2.bytes().saturating_add(BYTES_BESIDE_WORKSPACE))
+    }
+
     fn compile(&self, graph: &Graph, limits: &Limits, progress: Progress<'_>) -> Result<Box<dyn Plan>> {
-        limits.check()?;
-        if limits.rows > MOST_ROWS {
-            return Err(Error::Unsupported(format!(
-                "a GPU takes at most {MOST_ROWS} rows a step, not {}",
-                limits.rows
-            )));
-        }
         let limits = &Limits { outputs: limits.outputs.min(limits.rows), ..limits.clone() };
-        let (program, cargo) = Program::lower(graph, limits.cache_type, &*self.kernels)?;
+        let (program, cargo, layout) = self.lower(graph, limits)?;
         let (driver, stream) = (&*self.driver, self.driver.stream()?);
-        let workspace = Workspace::new(driver, &stream, &program, &cargo, limits)?;
+        let workspace = Workspace::new(driver, &stream, layout)?;
         driver.finish(&stream)?;
-        let functions = thread::scope(|scope| {
+        let (functions, guests) = thread::scope(|scope| {
             let loading = scope.spawn(|| self.cache.load(driver, program.kernels.kernels()));
-            upload(driver, &self.cache, &cargo, &workspace, progress)?;
-            loading.join().unwrap_or_else(|cause| panic::resume_unwind(cause))
+            let guests = GuestPlan::compile_all(graph, limits, true, progress, |guests, progress| {
+                let repacks = self.cache.load(driver, cargo.kernels.kernels())?;
+                upload(driver, &repacks, &cargo, &workspace, progress)?;
+                let streamer =
+                    (!cargo.loans.is_empty()).then(|| Streamer::new(driver, repacks, &cargo, &workspace, &guests));
+                let streamer = streamer.transpose()?;
+                (!guests.is_empty()).then(|| Guests::new(driver, &program, limits, guests, streamer)).transpose()
+            })?;
+            Ok::<_, Error>((loading.join().unwrap_or_else(|cause| panic::resume_unwind(cause))?, guests))
         })?;
-        Ok(Box::new(GpuPlan::new(self.driver.clone(), stream, program, functions, workspace, limits)?))
+        let plan = GpuPlan::new(self.driver.clone(), stream, program, functions, workspace, guests, limits)?;
+        Ok(if graph.guests().is_empty() {
+            Box::new(plan)
+        } else {
+            Box::new(HostPlan::new(graph, limits, |_| Ok(plan))?)
+        })
     }
 
     fn measure_ceilings(&self) -> Result<Ceilings> {

@@ -117,6 +117,12 @@ pub trait Driver: Send + Sync {
     /// Pinned memory with any contents.
     fn allocate_host(&self, bytes: usize) -> Result<Handle<HostMemory>>;
 
+    /// Pins memory that the host has, so that copies from it run at the bus's speed.
+    ///
+    /// # Safety
+    /// The memory must outlive the handle.
+    unsafe fn pin(&self, start: Address<u8>, bytes: usize) -> Result<Handle<HostMemory>>;
+
     /// Loads the kernel `name` from a compiler's output.
     fn load(&self, binary: &[u8], name: &str) -> Result<Handle<Function>>;
 
@@ -132,7 +138,7 @@ pub trait Driver: Send + Sync {
     /// Both ranges must be valid until the stream has passed this point.
     unsafe fn copy(&self, stream: &Handle<Stream>, to: Address<u8>, from: Address<u8>, bytes: usize) -> Result<()>;
 
-    /// Queues the filling of the whole of some memory.
+    /// Queues the filling of the start of some memory.
     fn fill(&self, stream: &Handle<Stream>, memory: &Handle<DeviceMemory>, bytes: usize, value: u8) -> Result<()>;
 
     /// Queues a kernel. If `early`, it may start before the kernel ahead of it ends: see `await_previous_launch`.
@@ -147,6 +153,9 @@ pub trait Driver: Send + Sync {
         early: bool,
     ) -> Result<()>;
 
+    /// Whether a recording also holds what other libraries queue on the stream.
+    fn records_library_calls(&self) -> bool;
+
     /// Records what `queue` launches on the stream, without running it.
     fn record(&self, stream: &Handle<Stream>, queue: &mut dyn FnMut() -> Result<()>) -> Result<Handle<Recording>>;
 
@@ -158,6 +167,9 @@ pub trait Driver: Send + Sync {
 
     /// Moves an event to the end of a stream.
     fn mark(&self, stream: &Handle<Stream>, event: &Handle<Event>) -> Result<()>;
+
+    /// Holds back a stream's later work until the point that an event now marks.
+    fn await_event(&self, stream: &Handle<Stream>, event: &Handle<Event>) -> Result<()>;
 
     /// Waits until an event is reached.
     fn wait(&self, event: &Handle<Event>) -> Result<()>;
@@ -172,6 +184,14 @@ impl dyn Driver {
         let event = self.event()?;
         self.mark(stream, &event)?;
         self.wait(&event)
+    }
+
+    /// New memory with a copy of the values.
+    pub(crate) fn holding<T: Copy>(&self, values: &[T]) -> Result<Handle<DeviceMemory>> {
+        let (memory, stream) = (self.allocate(size_of_val(values).max(1))?, self.stream()?);
+        // SAFETY: both hold that many bytes, and outlive the stream's work.
+        unsafe { self.copy(&stream, memory.at(0), Address::of_host(values.as_ptr().cast()), size_of_val(values)) }?;
+        self.finish(&stream).map(|()| memory)
     }
 
     /// The device's time for what `queue` adds to the stream, when it has just done the same.

@@ -72,6 +72,11 @@ impl Fixed {
         Launch::new(self.id, blocks, self.threads, args)
     }
 
+    /// Its place in its set.
+    pub(crate) fn index(self) -> usize {
+        self.id.0
+    }
+
     pub(crate) fn threads(self) -> usize {
         self.threads
     }

@@ -1,6 +1,8 @@
 //! Gives a program's tasks their addresses and their number of rows, and queues them.
 
-use castiron_graph::{Footprint, Limits, Result, Rows, StepSize};
+use std::cell::RefCell;
+
+use castiron_graph::{Footprint, Limits, Result, Rows, Step, StepSize};
 
 use crate::{
     AttentionWork, Context, Driver, Handle, Launch, Program, SpanInfo, Stream,
@@ -8,7 +10,7 @@ use crate::{
     compile::Loaded,
     program::{BufferId, Placed},
     step_info::CHUNK_BYTES,
-    tasks::Task,
+    tasks::{Guests, Task},
     workspace::Workspace,
 };
 
@@ -24,6 +26,8 @@ pub(crate) struct Launches<'a> {
     /// The spans of more than one row. A step that has none may be recorded, and must not depend on its spans.
     pub(crate) long_spans: &'a [SpanInfo],
     pub(crate) work: &'a [AttentionWork],
+    /// The graph's guests, if it has any, with the step that they take part in.
+    pub(crate) guests: Option<(&'a Step, &'a RefCell<Guests>)>,
 }
 
 /// What a step makes of its output rows.
@@ -89,7 +93,7 @@ impl Launches<'_> {
         self.rows(buffer) * self.program.buffers[buffer].stride()
     }
 
-    fn rows(&self, buffer: BufferId) -> usize {
+    pub(crate) fn rows(&self, buffer: BufferId) -> usize {
         self.size.of(self.program.buffers[buffer].rows)
     }
 
@@ -113,7 +117,7 @@ impl Launches<'_> {
     }
 
     pub(crate) fn matrix(&self, placed: &Placed) -> Matrix {
-        placed.tiling.at(self.workspace.matrices.memory.at(placed.offset))
+        self.workspace.matrix(placed)
     }
 
     pub(crate) fn constant<T>(&self, offset: usize) -> Address<T> {

@@ -1,8 +1,10 @@
 //! Runs steps on a device, up to two at a time.
 
-use std::{collections::VecDeque, sync::Arc, time::Duration};
+use std::{cell::RefCell, collections::VecDeque, sync::Arc, time::Duration};
 
-use castiron_graph::{Choice, Error, Limits, MOST_LIKELIEST, Plan, Readback, Result, Step, StepOutput, StepSize};
+use castiron_graph::{
+    Choice, Error, Limits, MOST_LIKELIEST, Plan, Readback, Result, Step, StepOutput, StepSize, host::Evaluate,
+};
 
 use crate::{
     AttentionWork, Driver, Event, Handle, HostMemory, Program, Recording, Stream,
@@ -12,6 +14,7 @@ use crate::{
     launches::{Ending, Launches},
     program::SOURCE,
     step_info::{CHUNK_BYTES, Description, Writer},
+    tasks::Guests,
     workspace::Workspace,
 };
 
@@ -36,6 +39,8 @@ struct Pending {
 pub(crate) struct GpuPlan {
     // First, so that it is waited for before anything else is freed.
     stream: Handle<Stream>,
+    // Next, since streams of theirs write to the workspace.
+    guests: Option<RefCell<Guests>>,
     driver: Arc<dyn Driver>,
     program: Program,
     functions: Vec<Loaded>,
@@ -64,6 +69,7 @@ impl GpuPlan {
         program: Program,
         functions: Vec<Loaded>,
         workspace: Workspace,
+        guests: Option<Guests>,
         limits: &Limits,
     ) -> Result<Self> {
         let bytes = workspace.step_bytes + CHUNK_BYTES + limits.outputs * size_of::<args::Choice>();
@@ -75,6 +81,7 @@ impl GpuPlan {
         let mut plan = Self {
             mailboxes: (0..STEPS_IN_FLIGHT).map(mailbox).collect::<Result<_>>()?,
             stream,
+            guests: guests.map(RefCell::new),
             driver,
             program,
             functions,
@@ -86,7 +93,9 @@ impl GpuPlan {
             submitted: 0,
             promised_choices: 0,
         };
-        if plan.program.signature.vocabulary.is_some() {
+        let only_launches = plan.program.tasks.iter().all(|(_, task)| task.host_work().is_none());
+        let can_record = only_launches || plan.guests.is_none() && plan.driver.records_library_calls();
+        if plan.program.signature.vocabulary.is_some() && can_record {
             let work = AttentionWork { splits: vec![args::Split::default()], ..AttentionWork::default() };
             let work = vec![work; plan.program.attentions.len()];
             for rows in buckets(limits.sequences.min(limits.rows).min(limits.outputs)) {
@@ -113,6 +122,7 @@ impl GpuPlan {
             size,
             long_spans: &self.description.long_spans,
             work: &self.description.work,
+            guests: None,
         }
     }
 
@@ -201,7 +211,8 @@ impl GpuPlan {
         match recording {
             // SAFETY: it was recorded from this plan's launches, for a step of the size that was just described.
             Some((.., recording)) => unsafe { self.driver.replay(&self.stream, recording) }?,
-            None => self.launches(size).queue_step(ending)?,
+            None => Launches { guests: self.guests.as_ref().map(|guests| (step, guests)), ..self.launches(size) }
+                .queue_step(ending)?,
         }
         let (choices, values) = match step.readback {
             Readback::Choices => (size.outputs, Vec::new()),
@@ -261,6 +272,13 @@ impl Plan for GpuPlan {
         // SAFETY: these are launches of the step that just ran, whose description is still on the device.
         let time = self.driver.time(&self.stream, || unsafe { self.driver.replay(&self.stream, &recording) })?;
         Ok(time.div_f64(repeats as f64))
+    }
+}
+
+/// With guests the host takes part in each step, which therefore runs when it is awaited.
+impl Evaluate for GpuPlan {
+    fn evaluate(&mut self, step: &Step, _: StepSize) -> Result<StepOutput> {
+        self.run(step)
     }
 }
 

@@ -4,7 +4,7 @@ mod constants;
 mod lower;
 mod rope;
 
-use std::sync::Arc;
+use std::{collections::HashSet, sync::Arc};
 
 use castiron_graph::{CacheType, Footprint, Graph, Result, Rows, Signature, Weight};
 
@@ -41,6 +41,17 @@ pub(crate) struct Cargo {
     pub(crate) matrices: Vec<Shipment>,
     pub(crate) matrix_bytes: usize,
     pub(crate) constants: Constants,
+    pub(crate) loans: Vec<Loan>,
+}
+
+/// The matrices that a guest lends for steps of `fewest_rows` or more. All loans start at the slot's first byte.
+pub(crate) struct Loan {
+    pub(crate) guest: usize,
+    pub(crate) fewest_rows: usize,
+    /// The addresses of the guest's weights.
+    pub(crate) weights: HashSet<usize>,
+    pub(crate) matrices: Vec<Shipment>,
+    pub(crate) bytes: usize,
 }
 
 /// A matrix, or a gate and its up matrix, each with the kernel that repacks it.
@@ -56,6 +67,8 @@ pub(crate) struct Shipment {
 pub(crate) struct Placed {
     pub(crate) tiling: Tiling,
     pub(crate) offset: usize,
+    /// Whether the offset is in the slot for loans.
+    pub(crate) is_lent: bool,
 }
 
 pub(crate) type BufferId = usize;

@@ -5,12 +5,14 @@ mod attention;
 mod delta_net;
 mod embed;
 mod experts;
+mod guest;
 mod matmul;
 mod norm_sum;
 mod prepare;
 mod rowwise;
 
 use castiron_graph::{Limits, Result};
+pub(crate) use guest::Guests;
 pub(crate) use norm_sum::WIDEST_NORM_SUM;
 
 use crate::{Launch, launches::Launches};
@@ -42,6 +44,11 @@ pub(crate) trait Task: Send + Sync {
 
     /// What it needs of [`Context::counters`](crate::Context::counters).
     fn counters(&self, _limits: &Limits) -> usize {
+        0
+    }
+
+    /// What it needs of the pinned memory through which rows reach guests.
+    fn mailbox_bytes(&self, _limits: &Limits) -> usize {
         0
     }
 

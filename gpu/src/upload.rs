@@ -1,15 +1,15 @@
 //! Moves weights to the device. Threads copy or convert them into pinned memory while the device repacks what came before.
 
-use std::{mem::MaybeUninit, ops::Range};
+use std::mem::MaybeUninit;
 
-use castiron_graph::{Progress, Result, Weight};
+use castiron_graph::{Progress, Result};
 use rayon::prelude::*;
 
 use crate::{
-    DeviceMemory, Driver, Event, Handle, HostMemory, KernelCache, SPAN_COLUMNS, Stream,
-    args::{Address, Matrix, RepackArgs},
-    kernels::Fixed,
-    program::{ALIGNMENT, Cargo, Placed, Shipment},
+    DeviceMemory, Driver, Event, Handle, HostMemory, Loaded, Stream,
+    args::Address,
+    program::{ALIGNMENT, Cargo},
+    repack::{self, Piece, Table},
     workspace::Workspace,
 };
 
@@ -26,45 +26,8 @@ struct Stage {
     free: Handle<Event>,
 }
 
-/// Some rows of a matrix, which one launch repacks.
-struct Piece<'a> {
-    weight: &'a Weight,
-    rows: Range<usize>,
-    kernel: Fixed,
-    blocks: [usize; 2],
-    /// With no source yet.
-    args: RepackArgs,
-}
-
-impl Piece<'_> {
-    fn room(&self) -> usize {
-        (self.rows.len() * self.weight.row_bytes()).next_multiple_of(ALIGNMENT)
-    }
-}
-
-/// Pieces hold whole spans of rows, since a gate's rows are reordered within a span.
-fn pieces<'a>(shipment: &'a Shipment, workspace: &Workspace) -> impl Iterator<Item = Piece<'a>> + use<'a> {
-    let at = |placed: Placed| placed.tiling.at(workspace.matrices.memory.at(placed.offset));
-    let matrix = Matrix { longest_rows: at(shipment.family).longest_rows, ..at(shipment.placed) };
-    let gated = shipment.weights.len() == 2;
-    shipment.weights.iter().enumerate().flat_map(move |(half, (weight, kernel))| {
-        let most = (BATCH_BYTES / weight.row_bytes() / SPAN_COLUMNS).max(1) * SPAN_COLUMNS;
-        (0..weight.outputs()).step_by(most).map(move |first| {
-            let rows = most.min(weight.outputs() - first);
-            let args = RepackArgs {
-                source: Address::default(),
-                matrix,
-                first_strip: (first / if gated { 8 } else { 16 }) as i32,
-                rows: rows as i32,
-                columns: weight.inputs() as i32,
-                gated: gated.into(),
-                half: half as i32,
-                scale: weight.scale(),
-            };
-            let blocks = if gated { [rows.next_multiple_of(SPAN_COLUMNS) / 8, 1] } else { [rows.div_ceil(16), 2] };
-            Piece { weight, rows: first..first + rows, kernel: *kernel, blocks, args }
-        })
-    })
+fn room(piece: &Piece) -> usize {
+    (piece.rows.len() * piece.weight.row_bytes()).next_multiple_of(ALIGNMENT)
 }
 
 /// Pieces that travel together, each with its offset.
@@ -76,12 +39,12 @@ struct Batch<'a> {
 
 fn batches<'a>(cargo: &'a Cargo, workspace: &Workspace) -> Vec<Batch<'a>> {
     let (mut batches, mut open) = (Vec::new(), Batch::default());
-    for piece in cargo.matrices.iter().flat_map(|shipment| pieces(shipment, workspace)) {
-        if open.bytes > 0 && open.bytes + piece.room() > BATCH_BYTES {
+    for piece in cargo.matrices.iter().flat_map(|shipment| repack::pieces(shipment, workspace, BATCH_BYTES)) {
+        if open.bytes > 0 && open.bytes + room(&piece) > BATCH_BYTES {
             batches.push(std::mem::take(&mut open));
         }
         let offset = open.bytes;
-        open.bytes += piece.room();
+        open.bytes += room(&piece);
         open.pieces.push((offset, piece));
     }
     batches.extend((open.bytes > 0).then_some(open));
@@ -94,7 +57,7 @@ impl Batch<'_> {
         let mut copies = Vec::new();
         for (_, piece) in &self.pieces {
             let to;
-            (to, pinned) = pinned.split_at_mut(piece.room());
+            (to, pinned) = pinned.split_at_mut(room(piece));
             let Piece { weight, rows, .. } = piece;
             let most = BYTES_PER_THREAD.div_ceil(weight.row_bytes());
             let parts = rows.clone().step_by(most).map(|first| (*weight, first..rows.end.min(first + most)));
@@ -109,20 +72,27 @@ impl Batch<'_> {
 /// Fills the workspace, whose zeroing must be complete, with the cargo.
 pub(crate) fn upload(
     driver: &(dyn Driver + 'static),
-    cache: &KernelCache,
+    functions: &[Loaded],
     cargo: &Cargo,
     workspace: &Workspace,
     progress: Progress,
 ) -> Result<()> {
-    let functions = cache.load(driver, cargo.kernels.kernels())?;
-    let batches = batches(cargo, workspace);
+    let mut batches = batches(cargo, workspace);
     let capacity = batches.iter().map(|batch| batch.bytes).max().unwrap_or(1);
     let total = batches.iter().map(|batch| batch.bytes as u64).sum();
     let stage = |_| {
         let (host, device) = (driver.allocate_host(capacity)?, driver.allocate(capacity)?);
         Ok(Stage { stream: driver.stream()?, host, device, free: driver.event()? })
     };
+    // Before the stages, whose launches read it until they are dropped.
+    let table_on_device;
     let stages = (0..BATCHES_IN_FLIGHT).map(stage).collect::<Result<Vec<_>>>()?;
+    let mut table = Table::default();
+    let repacks = Vec::from_iter(batches.iter_mut().zip(stages.iter().cycle()).map(|(batch, stage)| {
+        batch.pieces.iter_mut().for_each(|(offset, piece)| piece.args.source = stage.device.at(*offset));
+        table.add(batch.pieces.iter().map(|(_, piece)| piece).collect())
+    }));
+    table_on_device = table.send(driver)?;
 
     let constants = &cargo.constants.bytes;
     let from = Address::of_host(constants.as_ptr());
@@ -130,17 +100,15 @@ pub(crate) fn upload(
     unsafe { driver.copy(&stages[0].stream, workspace.lasting.memory.at(0), from, constants.len()) }?;
 
     let mut done = 0;
-    for (batch, stage) in batches.iter().zip(stages.iter().cycle()) {
+    for ((batch, repacks), stage) in batches.iter().zip(&repacks).zip(stages.iter().cycle()) {
         driver.wait(&stage.free)?;
         // SAFETY: the stage has room for any batch, and the device has finished with its last.
         batch.copy_to(unsafe { std::slice::from_raw_parts_mut(stage.host.at(0).on_host(), batch.bytes) })?;
         // SAFETY: a stage outlives its stream's work.
         unsafe { driver.copy(&stage.stream, stage.device.at(0), stage.host.at(0), batch.bytes) }?;
-        for (offset, piece) in &batch.pieces {
-            let launch =
-                piece.kernel.launch(piece.blocks, RepackArgs { source: stage.device.at(*offset), ..piece.args });
-            // SAFETY: the kernel reads the piece's rows and writes their strips.
-            unsafe { driver.launch(&stage.stream, &functions[launch.kernel.0], &launch, false) }?;
+        for repack in repacks {
+            // SAFETY: the batch was made for this stage, which now holds its rows.
+            unsafe { repack.queue(driver, &stage.stream, functions, &table_on_device) }?;
         }
         driver.mark(&stage.stream, &stage.free)?;
         done += batch.bytes as u64;

@@ -7,9 +7,10 @@ use castiron_graph::{
 
 use crate::{
     Context, DeviceMemory, Driver, Handle, Program, SPAN_COLUMNS, Stream,
-    args::{Address, RowScale},
+    args::{Address, Matrix, RowScale},
     choice::{Chooser, rules},
-    program::{ALIGNMENT, Buffer, Cargo},
+    offsets::Offsets,
+    program::{ALIGNMENT, Buffer, Cargo, Placed},
     step_info,
 };
 
@@ -36,7 +37,9 @@ struct Lasting {
 }
 
 pub(crate) struct Workspace {
-    pub(crate) matrices: Region,
+    matrices: Region,
+    /// Those that one guest at a time lends.
+    pub(crate) slot: Region,
     /// The pages, the window pages, then the slots of state.
     pub(crate) cache: Region,
     /// The constants first.
@@ -53,36 +56,57 @@ pub(crate) struct Workspace {
     buffers: Vec<(usize, usize)>,
 }
 
-impl Workspace {
-    pub(crate) fn new(
-        driver: &dyn Driver,
-        stream: &Handle<Stream>,
-        program: &Program,
-        cargo: &Cargo,
-        limits: &Limits,
-    ) -> Result<Self> {
-        let multiprocessors = driver.multiprocessors();
+/// The sizes of a workspace's regions, and the places within them.
+pub(crate) struct Layout {
+    matrix_bytes: usize,
+    slot_bytes: usize,
+    cache_bytes: usize,
+    lasting_bytes: usize,
+    working_bytes: usize,
+    step_bytes: usize,
+    rules_bytes: usize,
+    offsets: Lasting,
+    buffers: Vec<(usize, usize)>,
+}
+
+impl Layout {
+    pub(crate) fn of(program: &Program, cargo: &Cargo, limits: &Limits, multiprocessors: usize) -> Self {
         let (buffers, working_bytes) = place_buffers(program, limits, scratch_bytes(program, limits, multiprocessors));
         let counters = program.tasks.iter().map(|(_, task)| task.counters(limits));
         let counters = counters.fold(limits.outputs.max(multiprocessors * Context::COUNTERS), usize::max);
         let step_bytes = step_info::most_bytes(program, limits, multiprocessors);
         let rules_bytes = rules::most_bytes(limits, program.signature.result_width);
-        let mut lasting_bytes = cargo.constants.bytes.len();
-        let mut append = |bytes: usize| {
-            lasting_bytes += bytes.next_multiple_of(ALIGNMENT);
-            lasting_bytes - bytes.next_multiple_of(ALIGNMENT)
-        };
+        let mut lasting = Offsets::after(cargo.constants.bytes.len());
         let offsets = Lasting {
-            counters: append(counters * size_of::<u32>()),
-            signals: append(SIGNAL_SETS * multiprocessors * size_of::<u32>()),
-            chosen: append(limits.outputs * size_of::<u32>()),
-            step: append(step_bytes),
-            rules: append(rules_bytes),
+            counters: lasting.place(counters * size_of::<u32>()),
+            signals: lasting.place(SIGNAL_SETS * multiprocessors * size_of::<u32>()),
+            chosen: lasting.place(limits.outputs * size_of::<u32>()),
+            step: lasting.place(step_bytes),
+            rules: lasting.place(rules_bytes),
         };
+        Self {
+            matrix_bytes: cargo.matrix_bytes,
+            slot_bytes: cargo.loans.iter().map(|loan| loan.bytes).max().unwrap_or(0),
+            cache_bytes: program.footprint.total(limits) as usize,
+            lasting_bytes: lasting.end(),
+            working_bytes,
+            step_bytes,
+            rules_bytes,
+            offsets,
+            buffers,
+        }
+    }
 
-        let cache_bytes = program.footprint.total(limits) as usize;
-        let needed = cache_bytes.saturating_add(cargo.matrix_bytes + lasting_bytes + working_bytes) as u64;
-        let free = driver.memory()?.free;
+    /// The size of all regions.
+    pub(crate) fn bytes(&self) -> u64 {
+        let regions = [self.matrix_bytes, self.slot_bytes, self.cache_bytes, self.lasting_bytes, self.working_bytes];
+        regions.into_iter().fold(0, usize::saturating_add) as u64
+    }
+}
+
+impl Workspace {
+    pub(crate) fn new(driver: &dyn Driver, stream: &Handle<Stream>, layout: Layout) -> Result<Self> {
+        let (needed, free) = (layout.bytes(), driver.memory()?.free);
         if needed > free {
             return Err(Error::OutOfMemory { needed, free });
         }
@@ -91,16 +115,22 @@ impl Workspace {
             driver.fill(stream, &region.memory, bytes, 0).map(|()| region)
         };
         Ok(Self {
-            matrices: zeros(cargo.matrix_bytes)?,
-            cache: zeros(cache_bytes)?,
-            lasting: zeros(lasting_bytes)?,
-            working: zeros(working_bytes)?,
-            step_bytes,
-            rules_bytes,
-            multiprocessors,
-            offsets,
-            buffers,
+            matrices: zeros(layout.matrix_bytes)?,
+            slot: zeros(layout.slot_bytes)?,
+            cache: zeros(layout.cache_bytes)?,
+            lasting: zeros(layout.lasting_bytes)?,
+            working: zeros(layout.working_bytes)?,
+            step_bytes: layout.step_bytes,
+            rules_bytes: layout.rules_bytes,
+            multiprocessors: driver.multiprocessors(),
+            offsets: layout.offsets,
+            buffers: layout.buffers,
         })
+    }
+
+    pub(crate) fn matrix(&self, placed: &Placed) -> Matrix {
+        let region = if placed.is_lent { &self.slot } else { &self.matrices };
+        placed.tiling.at(region.memory.at(placed.offset))
     }
 
     pub(crate) fn buffer<T>(&self, index: usize) -> Address<T> {

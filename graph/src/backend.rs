@@ -24,6 +24,18 @@ pub trait Backend: Send + Sync {
     /// The sizes of what a sequence keeps between steps.
     fn footprint(&self, graph: &Graph, cache_type: CacheType) -> Footprint;
 
+    /// The size of the caches and states of the nodes that no guest runs.
+    fn cache_bytes(&self, graph: &Graph, limits: &Limits) -> u64 {
+        let of = |graph: &Graph| self.footprint(graph, limits.cache_type).total(limits);
+        let lent = graph.guests().iter().flat_map(|guest| &guest.outputs).map(|(_, part)| of(part));
+        lent.fold(of(graph), u64::saturating_sub)
+    }
+
+    /// How much of this device's memory [`compile`](Self::compile) takes. Nothing is loaded or allocated.
+    fn needs(&self, graph: &Graph, limits: &Limits) -> Result<u64> {
+        Ok(graph.own_weight_bytes().saturating_add(self.cache_bytes(graph, limits)))
+    }
+
     /// Loads the weights, readies every kernel and allocates all the memory that steps within `limits` need.
     fn compile(&self, graph: &Graph, limits: &Limits, progress: Progress<'_>) -> Result<Box<dyn Plan>>;
 

@@ -68,6 +68,21 @@ pub enum Stage {
     NormSum(NormSumStage),
     /// The graph's node for this value, which is never a matmul or attention.
     Single(Value),
+    /// All that one of the graph's guests runs.
+    Guest(GuestStage),
+}
+
+/// The nodes of a [`Guest`](crate::Guest).
+#[derive(Clone, Debug)]
+pub struct GuestStage {
+    /// Its index among the graph's.
+    pub guest: usize,
+    /// What it reads.
+    pub inputs: Vec<Value>,
+    /// What it writes.
+    pub outputs: Vec<Value>,
+    /// The same nodes, for a backend that runs them itself in a long step.
+    pub stages: Vec<Stage>,
 }
 
 impl Stage {
@@ -84,6 +99,7 @@ impl Stage {
             Self::Attention(stage) => [stage.query].into_iter().chain(stage.gate).collect(),
             Self::NormSum(NormSumStage { residual, branch: Branch::One(value), .. }) => vec![*residual, *value],
             Self::NormSum(NormSumStage { residual, branch: Branch::Two([a, b]), .. }) => vec![*residual, a.0, b.0],
+            Self::Guest(stage) => stage.inputs.clone(),
             Self::Single(value) => graph.node(*value).op.inputs(),
         }
     }
@@ -98,6 +114,7 @@ impl Stage {
             | Self::Attention(AttentionStage { output, .. })
             | Self::NormSum(NormSumStage { output, .. })
             | Self::Single(output) => vec![*output],
+            Self::Guest(stage) => stage.outputs.clone(),
         }
     }
 }

@@ -1,9 +1,10 @@
 //! Building a graph, with every shape checked as it is added.
 
-use std::sync::Arc;
+use std::{collections::HashSet, sync::Arc};
 
 use crate::{
-    Activation, Attention, Collective, DeltaNet, DeltaShape, Error, Experts, Norm, Op, Result, Rope, Vector, Weight,
+    Activation, Attention, Collective, DeltaNet, DeltaShape, Error, Experts, Guest, Norm, Op, Result, Rope, Vector,
+    Weight,
 };
 
 /// The result of a node.
@@ -35,12 +36,15 @@ pub struct Node {
     pub rows: Rows,
     /// The result's columns.
     pub width: usize,
+    /// The index of the [guest](Graph::guests) that runs it, unless the graph's own backend does.
+    pub guest: Option<usize>,
 }
 
 /// Ops in the order they run. The last one gives the result.
 #[derive(Clone, Debug, Default)]
 pub struct Graph {
     nodes: Vec<Node>,
+    guests: Vec<Guest>,
 }
 
 impl Graph {
@@ -67,6 +71,30 @@ impl Graph {
     /// Every node with its value, in order.
     pub fn values(&self) -> impl DoubleEndedIterator<Item = (Value, &Node)> {
         self.nodes.iter().enumerate().map(|(index, node)| (Value(index), node))
+    }
+
+    /// The other devices that [`place`](crate::placement::place) gave some of its nodes to.
+    pub fn guests(&self) -> &[Guest] {
+        &self.guests
+    }
+
+    pub(crate) fn add_guest(&mut self, guest: Guest) {
+        for (output, _) in &guest.outputs {
+            for value in self.between(&guest.inputs, *output) {
+                self.nodes[value.0].guest = Some(self.guests.len());
+            }
+        }
+        self.guests.push(guest);
+    }
+
+    /// The size of its matrices, a tied one counted once.
+    pub fn weight_bytes(&self) -> u64 {
+        weight_bytes(self.nodes.iter())
+    }
+
+    /// The same for the nodes that no guest runs.
+    pub fn own_weight_bytes(&self) -> u64 {
+        weight_bytes(self.nodes.iter().filter(|node| node.guest.is_none()))
     }
 
     /// The shape of each attention node that has a cache of its own, in order.
@@ -319,9 +347,14 @@ impl Graph {
     }
 
     pub(crate) fn push(&mut self, op: Op, rows: Rows, width: usize) -> Value {
-        self.nodes.push(Node { op, rows, width });
+        self.nodes.push(Node { op, rows, width, guest: None });
         Value(self.nodes.len() - 1)
     }
+}
+
+fn weight_bytes<'a>(nodes: impl Iterator<Item = &'a Node>) -> u64 {
+    let (weights, mut seen) = (nodes.flat_map(|node| node.op.weights()), HashSet::new());
+    weights.filter(|weight| seen.insert(Arc::as_ptr(weight))).map(|weight| weight.bytes().len() as u64).sum()
 }
 
 fn is_positive(x: f32) -> bool {

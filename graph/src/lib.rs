@@ -12,9 +12,11 @@ pub mod conformance;
 mod error;
 pub mod fusion;
 mod graph;
+mod guest;
 pub mod host;
 pub mod memory;
 mod op;
+pub mod placement;
 pub mod reference;
 pub mod sharding;
 mod step;
@@ -28,6 +30,7 @@ pub use castiron_quant::WeightType;
 pub use collective::{Collective, ranks_on_threads};
 pub use error::{Error, Result};
 pub use graph::{Graph, Node, Rows, Value};
+pub use guest::{Guest, GuestPlan, Part};
 pub use op::{
     Activation, Attention, DeltaNet, DeltaShape, Expert, Experts, Gating, HeadOrder, LongRope, Norm, Op, Pairing, Rope,
     Router, SharedExpert, Sharpening,

@@ -41,6 +41,54 @@ fn a_simulated_gpu_generates_the_tokens_of_the_cpu() {
     }
 }
 
+/// The `--gpu-memory` that is so many bytes short of what the model needs to stay on one GPU.
+fn short_by(bytes: u64, model: &str) -> Option<String> {
+    let spills = |&cap: &u64| {
+        let command = simulated("gfx1030", &format!("inspect {model} -c 128 --json --device hip --gpu-memory {cap}B"));
+        let report = serde_json::from_slice::<Value>(&command.unwrap().output().unwrap().stdout);
+        report.map_or(true, |report| report["placement"][1]["device"] == "cpu")
+    };
+    simulated("gfx1030", "devices")?;
+    let caps = Vec::from_iter((0..1 << 28).step_by(1 << 12));
+    Some(format!("--gpu-memory {}B", caps[caps.partition_point(spills)] - bytes))
+}
+
+#[test]
+fn layers_split_over_two_gpus_or_spill_to_the_cpu() {
+    for model in [MODEL, "families/mixtral/model.gguf"] {
+        // The prompt is long enough to stream the weights, which then serve on the CPU.
+        let words =
+            |device: &str| format!("run {model} {} --raw -c 128 --temp 0 -n 4 --json {device}", "iron,".repeat(20));
+        let reply = |output: &str| {
+            let reply: Value = serde_json::from_str(output).unwrap();
+            (reply["tokens"].clone(), reply["logprobs"][0].as_f64().unwrap())
+        };
+        let Some(cap) = short_by(48 << 10, model) else { return };
+        let (tokens, logprob) = reply(&succeed(&mut simulated("gfx1030", &words("--device hip")).unwrap()).0);
+        for (device, gpus, note) in [
+            ("--device hip:1,hip:0", "2", "; hip:0 holds"),
+            (&cap, "1", "does not fit in GPU memory"),
+            (&cap, "2", "; hip:1 holds"),
+        ] {
+            let mut command = simulated("gfx1030", &words(device)).unwrap();
+            let (output, notes) = succeed(command.envs([("HIP_SIMULATOR_GPUS", gpus), ("CUDA_VISIBLE_DEVICES", "")]));
+            assert!(notes.contains(note), "{model} with {device}: {notes}");
+            let found = reply(&output);
+            assert!(found.0 == tokens && (found.1 - logprob).abs() < 0.03, "{model} with {device}: {found:?}");
+        }
+    }
+}
+
+#[test]
+fn lists_and_caps_that_cannot_work_are_refused() {
+    refuse(&mut castiron(&format!("run {MODEL} the --gpu-memory 8")), &["unit", "8G"]);
+    refuse(&mut castiron(&format!("run {MODEL} the --device cpu,hip")), &["names GPUs"]);
+    for (device, cause) in [("hip,hip:0", "hip:0 is listed twice"), ("hip --gpu-memory 1M", "device memory")] {
+        let Some(mut command) = simulated("gfx1030", &format!("run {MODEL} the --device {device}")) else { return };
+        refuse(&mut command, &[cause]);
+    }
+}
+
 #[test]
 fn a_gpu_is_listed_and_chosen_unless_its_kernels_cannot_be_compiled() {
     let check = "check --filter op/softmax/33";

@@ -16,6 +16,7 @@ mod examples;
 mod families;
 mod grammars;
 mod limits;
+mod placement;
 mod replies;
 mod requests;
 mod sampling;

@@ -7,7 +7,7 @@ use castiron_graph::{
     fusion::{self, Accepts, MatmulStage, Products, Stage},
 };
 
-use super::{ALIGNMENT, Buffer, BufferId, Cargo, Placed, Program, RopeShape, SOURCE, Shipment};
+use super::{ALIGNMENT, Buffer, BufferId, Cargo, Loan, Placed, Program, RopeShape, SOURCE, Shipment};
 use crate::{
     AttentionKernels, AttentionShape, Kernel, KernelSet, Kernels, MatmulKernels, MatmulShape, Tiling,
     args::MOST_PARTS,
@@ -28,7 +28,14 @@ impl Program {
             fusion::fuse(&graph, Accepts { merged: MOST_PARTS, norm_sums: WIDEST_NORM_SUM, ..Accepts::EVERYTHING });
         let mut readers = HashMap::<_, Vec<_>>::new();
         for stage in &stages {
-            stage.inputs(&graph).into_iter().for_each(|input| readers.entry(input).or_default().push(stage));
+            let (mut read, inner) =
+                (stage.inputs(&graph), if let Stage::Guest(guest) = stage { &guest.stages[..] } else { &[] });
+            // A guest's outputs are f32, whoever makes them.
+            read.extend(stage.outputs().into_iter().filter(|_| !inner.is_empty()));
+            read.into_iter().for_each(|input| readers.entry(input).or_default().push(stage));
+            for stage in inner {
+                stage.inputs(&graph).into_iter().for_each(|input| readers.entry(input).or_default().push(stage));
+            }
         }
         let mut lowering = Lowering {
             graph: &graph,
@@ -44,18 +51,12 @@ impl Program {
             footprint: Footprint::default(),
             values: HashMap::new(),
             input_operand: None,
+            loan: None,
             matrices: HashMap::new(),
             repacks: HashMap::new(),
             matmuls: HashMap::new(),
         };
-        for stage in &stages {
-            match stage {
-                Stage::Matmul(stage) => lowering.matmul(stage)?,
-                Stage::Attention(stage) => lowering.attention(stage)?,
-                Stage::NormSum(stage) => lowering.norm_sum(stage),
-                Stage::Single(value) => lowering.single(*value)?,
-            }
-        }
+        stages.iter().try_for_each(|stage| lowering.stage(stage))?;
         let result = lowering.read(graph.result()?);
         // A step's own rows last through it, so that it can be run again to be timed.
         for buffer in lowering.input_operand.into_iter().chain(signature.vocabulary.is_none().then_some(SOURCE)) {
@@ -86,6 +87,8 @@ pub(crate) struct Lowering<'a> {
     pub(crate) values: HashMap<Value, BufferId>,
     /// The operand made of the step's own rows.
     pub(crate) input_operand: Option<BufferId>,
+    /// That of the guest whose stages are being lowered.
+    pub(crate) loan: Option<Loan>,
     /// By the addresses of their weights.
     pub(crate) matrices: HashMap<Vec<*const Weight>, Placed>,
     repacks: HashMap<WeightType, Fixed>,
@@ -130,6 +133,9 @@ impl Lowering<'_> {
     }
 
     pub(crate) fn matrix(&mut self, weights: &[&Arc<Weight>]) -> Result<Placed> {
+        if self.loan.is_some() {
+            return self.ship(weights, None);
+        }
         let key: Vec<_> = weights.iter().copied().map(Arc::as_ptr).collect();
         if let Some(placed) = self.matrices.get(&key) {
             return Ok(*placed);
@@ -142,7 +148,14 @@ impl Lowering<'_> {
     /// Places a matrix behind the last. Its rows count toward the longest of `family`, or else toward its own.
     pub(crate) fn ship(&mut self, weights: &[&Arc<Weight>], family: Option<Placed>) -> Result<Placed> {
         let tiling = Tiling::of(weights[0], weights.get(1).map(|up| &***up))?;
-        let placed = Placed { tiling, offset: self.cargo.matrix_bytes };
+        // A router's split copy is made for the device, so no guest has it.
+        let loan = self.loan.as_mut().filter(|loan| loan.weights.contains(&Arc::as_ptr(weights[0]).addr()));
+        let is_lent = loan.is_some();
+        let (shipments, end) = match loan {
+            Some(loan) => (&mut loan.matrices, &mut loan.bytes),
+            None => (&mut self.cargo.matrices, &mut self.cargo.matrix_bytes),
+        };
+        let placed = Placed { tiling, offset: *end, is_lent };
         let repack = |(weight, format): (&&Arc<Weight>, Format)| {
             let source = weight.weight_type();
             let kernel = self.repacks.entry(source).or_insert_with(|| {
@@ -154,14 +167,25 @@ impl Lowering<'_> {
             (Arc::clone(weight), *kernel)
         };
         let weights = weights.iter().zip([tiling.upper, tiling.lower]).map(repack).collect();
-        self.cargo.matrices.push(Shipment { weights, placed, family: family.unwrap_or(placed) });
-        self.cargo.matrix_bytes += tiling.bytes().next_multiple_of(ALIGNMENT);
+        shipments.push(Shipment { weights, placed, family: family.unwrap_or(placed) });
+        *end += tiling.bytes().next_multiple_of(ALIGNMENT);
         Ok(placed)
     }
 
     /// Adds a task that has work in any step where the buffer `rows_of` has rows.
     pub(crate) fn push(&mut self, rows_of: BufferId, task: impl Task + 'static) {
         self.tasks.push((self.buffers[rows_of].rows, Box::new(task)));
+    }
+
+    pub(crate) fn stage(&mut self, stage: &Stage) -> Result<()> {
+        match stage {
+            Stage::Matmul(stage) => self.matmul(stage)?,
+            Stage::Attention(stage) => self.attention(stage)?,
+            Stage::NormSum(stage) => self.norm_sum(stage),
+            Stage::Single(value) => self.single(*value)?,
+            Stage::Guest(stage) => self.guest(stage)?,
+        }
+        Ok(())
     }
 
     fn single(&mut self, value: Value) -> Result<()> {

@@ -37,7 +37,8 @@ impl Lowering<'_> {
             return (self.read(stage.input), None);
         }
         let gated = matches!(stage.products, Products::Gated { .. });
-        if gated || stage.norm.is_some() || !matches!(self.graph.node(stage.input).op, Op::Input) {
+        let is_input = matches!(self.graph.node(stage.input).op, Op::Input);
+        if gated || stage.norm.is_some() || !is_input || self.loan.is_some() {
             let prepare = self.prepare(stage.input, stage.norm.as_ref());
             return (prepare.operand, Some(prepare));
         }

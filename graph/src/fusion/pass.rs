@@ -2,8 +2,8 @@
 
 use std::sync::Arc;
 
-use super::{Accepts, MatmulStage, Product, Products, Stage};
-use crate::{Graph, Op, Value, Weight};
+use super::{Accepts, GuestStage, MatmulStage, Product, Products, Stage};
+use crate::{Graph, Guest, Op, Value, Weight};
 
 /// Groups the graph's ops into stages, in an order in which they can run.
 ///
@@ -28,7 +28,21 @@ pub fn fuse(graph: &Graph, accepts: Accepts) -> Vec<Stage> {
         }
         stages.push(stage);
     }
-    stages
+    gather_guests(graph, stages)
+}
+
+/// Puts each guest's stages into one, in the place of its first.
+fn gather_guests(graph: &Graph, all: Vec<Stage>) -> Vec<Stage> {
+    let guest_of = |stage: &Stage| graph.node(stage.outputs()[0]).guest;
+    let mut lent = vec![Vec::new(); graph.guests().len()];
+    all.iter().for_each(|stage| guest_of(stage).into_iter().for_each(|guest| lent[guest].push(stage.clone())));
+    let gathered = all.into_iter().filter_map(|stage| {
+        let Some(guest) = guest_of(&stage) else { return Some(stage) };
+        let (stages, Guest { inputs, outputs, .. }) = (std::mem::take(&mut lent[guest]), &graph.guests()[guest]);
+        let (inputs, outputs) = (inputs.clone(), outputs.iter().map(|&(output, _)| output).collect());
+        (!stages.is_empty()).then_some(Stage::Guest(GuestStage { guest, inputs, outputs, stages }))
+    });
+    gathered.collect()
 }
 
 /// A matmul node and its matrix.

@@ -1,0 +1,187 @@
+//! Lends the device a guest's matrices for a long step.
+//!
+//! They cross the bus straight from the guest's own copy, and are repacked into one slot. The next guest's are on their way
+//! while this one's are in use.
+
+use std::collections::{BTreeMap, HashMap, hash_map::Entry};
+
+use castiron_graph::{Error, GuestPlan, Interleaved, Result};
+
+use crate::{
+    DeviceMemory, Driver, Event, Handle, HostMemory, Loaded, Stream,
+    args::Address,
+    launches::Launches,
+    program::{Cargo, Loan},
+    repack::{self, Piece, Repack, Table},
+    workspace::Workspace,
+};
+
+const BATCH_BYTES: usize = 8 << 20;
+const BATCHES_IN_FLIGHT: usize = 3;
+
+/// Where one batch of rows waits.
+struct Stage {
+    // First, so that it is waited for before the memory is freed.
+    stream: Handle<Stream>,
+    /// The rows as the guest keeps them, and then each in one run.
+    memory: Handle<DeviceMemory>,
+    done: Handle<Event>,
+}
+
+/// One run of a guest's memory.
+struct Batch {
+    from: Address<u8>,
+    bytes: usize,
+    repacks: Vec<Repack>,
+}
+
+struct Convoy {
+    batches: Vec<Batch>,
+    /// What they take of the slot.
+    tiled_bytes: usize,
+    fewest_rows: usize,
+}
+
+pub(crate) struct Streamer {
+    stages: Vec<Stage>,
+    /// By guest.
+    convoys: BTreeMap<usize, Convoy>,
+    /// The guest whose matrices are in the slot, or on their way.
+    holds: Option<usize>,
+    slot_free: Handle<Event>,
+    functions: Vec<Loaded>,
+    table: Handle<DeviceMemory>,
+    _places: Vec<Handle<DeviceMemory>>,
+    _pinned: Vec<Handle<HostMemory>>,
+}
+
+/// A piece, and the bytes of the host's memory that hold it.
+struct Located<'a> {
+    piece: Piece<'a>,
+    allocation: usize,
+    start: usize,
+    end: usize,
+}
+
+/// For each byte of a row, where it lies in a set's first row, and in the top two bits the logarithm of its unit's size.
+fn places(stored: &Interleaved) -> Vec<u32> {
+    let mut places = Vec::new();
+    for &size in &stored.units {
+        let start = (places.len() * stored.lanes) as u32;
+        places.extend((0..u32::from(size)).map(|byte| (start + byte) | size.ilog2() << 30));
+    }
+    places
+}
+
+impl Streamer {
+    /// The guests must outlive it.
+    pub(crate) fn new(
+        driver: &(dyn Driver + 'static),
+        functions: Vec<Loaded>,
+        cargo: &Cargo,
+        workspace: &Workspace,
+        guests: &[GuestPlan],
+    ) -> Result<Self> {
+        let (mut layouts, mut pinned, mut located) = (HashMap::new(), HashMap::new(), Vec::new());
+        for Loan { guest, matrices, .. } in &cargo.loans {
+            let mut pieces = Vec::new();
+            for mut piece in matrices.iter().flat_map(|shipment| repack::pieces(shipment, workspace, BATCH_BYTES)) {
+                let (weight, rows) = (piece.weight, piece.rows.clone());
+                let absent = || Error::Unsupported(format!("{}: its device cannot lend it", weight.name()));
+                let stored = guests[*guest].stored(weight).ok_or_else(absent)?;
+                let allocation = Address::of_host(stored.memory.as_ptr()).raw() as usize;
+                // Memory that cannot be pinned still crosses the bus, at less speed.
+                pinned.entry(allocation).or_insert_with(|| {
+                    // SAFETY: the guest owns the memory.
+                    let pin = unsafe { driver.pin(Address::new(allocation as u64), stored.memory.len()) };
+                    pin.inspect_err(|error| tracing::warn!(%error, "prompts will be slower")).ok()
+                });
+                let places = match layouts.entry((weight.weight_type(), weight.inputs())) {
+                    Entry::Vacant(entry) => entry.insert(driver.holding(&places(&stored))?),
+                    Entry::Occupied(entry) => entry.into_mut(),
+                };
+                (piece.args.places, piece.args.lanes) = (places.at(0), stored.lanes as i32);
+                let at = |row: usize| allocation + stored.start + row * weight.row_bytes();
+                let (start, end) = (at(rows.start), at(rows.end.next_multiple_of(stored.lanes)));
+                pieces.push(Located { piece, allocation, start, end });
+            }
+            pieces.sort_by_key(|piece| piece.start);
+            located.push(pieces);
+        }
+
+        let capacity = located.iter().flatten().map(|piece| piece.end - piece.start).fold(BATCH_BYTES, usize::max);
+        let stage =
+            |_| Ok(Stage { stream: driver.stream()?, memory: driver.allocate(2 * capacity)?, done: driver.event()? });
+        let stages = (0..BATCHES_IN_FLIGHT).map(stage).collect::<Result<Vec<_>>>()?;
+        let (mut table, mut convoys) = (Table::default(), BTreeMap::new());
+        for (loan, mut pieces) in cargo.loans.iter().zip(located) {
+            let (mut batches, mut rest) = (Vec::new(), &mut pieces[..]);
+            while let Some(&Located { allocation, start, .. }) = rest.first() {
+                let fits = |next: &&Located| next.allocation == allocation && next.end - start <= capacity;
+                let (batch, memory);
+                (batch, rest) = rest.split_at_mut(rest.iter().take_while(fits).count());
+                memory = &stages[batches.len() % BATCHES_IN_FLIGHT].memory;
+                for Located { piece, start: own, .. } in &mut *batch {
+                    (piece.args.sets, piece.args.source) =
+                        (memory.at(*own - start), memory.at(capacity + *own - start));
+                }
+                let repacks = table.add(batch.iter().map(|located| &located.piece).collect());
+                batches.push(Batch {
+                    from: Address::new(start as u64),
+                    bytes: batch[batch.len() - 1].end - start,
+                    repacks,
+                });
+            }
+            convoys.insert(loan.guest, Convoy { batches, tiled_bytes: loan.bytes, fewest_rows: loan.fewest_rows });
+        }
+        Ok(Self {
+            stages,
+            convoys,
+            holds: None,
+            slot_free: driver.event()?,
+            functions,
+            table: table.send(driver)?,
+            _places: layouts.into_values().collect(),
+            _pinned: pinned.into_values().flatten().collect(),
+        })
+    }
+
+    /// Makes the step's stream wait until the guest's matrices are in the slot.
+    pub(crate) fn borrow(&mut self, step: &Launches, guest: usize) -> Result<()> {
+        self.fetch(step, guest)?;
+        self.stages.iter().try_for_each(|stage| step.driver.await_event(step.stream, &stage.done))
+    }
+
+    /// Frees the slot behind the step's launches so far, and sends for the matrices that a step like it needs next.
+    pub(crate) fn give_back(&mut self, step: &Launches, guest: usize) -> Result<()> {
+        let mut round = self.convoys.range(guest + 1..).chain(&self.convoys);
+        let next = round.find(|(_, convoy)| convoy.fewest_rows <= step.size.rows).map_or(guest, |(&next, _)| next);
+        self.fetch(step, next)
+    }
+
+    fn fetch(&mut self, step: &Launches, guest: usize) -> Result<()> {
+        if self.holds == Some(guest) {
+            return Ok(());
+        }
+        let (driver, convoy) = (step.driver, &self.convoys[&guest]);
+        self.holds = None;
+        // Matrices that were sent for and not used may still be arriving.
+        self.stages.iter().try_for_each(|stage| driver.await_event(step.stream, &stage.done))?;
+        driver.fill(step.stream, &step.workspace.slot.memory, convoy.tiled_bytes, 0)?;
+        driver.mark(step.stream, &self.slot_free)?;
+        for (index, (batch, stage)) in convoy.batches.iter().zip(self.stages.iter().cycle()).enumerate() {
+            // SAFETY: the guest outlives the stage's stream, and the stage has room for any batch.
+            unsafe { driver.copy(&stage.stream, stage.memory.at(0), batch.from, batch.bytes) }?;
+            if index < BATCHES_IN_FLIGHT {
+                driver.await_event(&stage.stream, &self.slot_free)?;
+            }
+            for repack in &batch.repacks {
+                // SAFETY: the batch was made for this stage, which now holds its rows.
+                unsafe { repack.queue(driver, &stage.stream, &self.functions, &self.table) }?;
+            }
+        }
+        self.stages.iter().try_for_each(|stage| driver.mark(&stage.stream, &stage.done))?;
+        self.holds = Some(guest);
+        Ok(())
+    }
+}
