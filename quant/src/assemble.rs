@@ -2,11 +2,10 @@
 
 use std::fmt;
 
-use half::f16;
-
-use crate::{Error, Result, WeightType, formats::write_fields};
-
-const F16_MAX: f32 = f16::MAX.to_f32_const();
+use crate::{
+    Error, Result, WeightType,
+    formats::{F16_MAX, after, after_f16, write_fields},
+};
 
 /// What turns a group's codes into weights.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -51,7 +50,7 @@ impl WeightType {
             let (block, place) = (&mut out[index / per_block * self.block_bytes()..], index % per_block);
             match (self, scaling) {
                 (Q4_0, Scaling::Linear { scale, zero: 8 }) if scale.abs() <= F16_MAX => {
-                    write_fields::<4, 16>(codes, after(block, f16::from_f32(scale).to_le_bytes()));
+                    write_fields::<4, 16>(codes, after_f16(block, scale));
                 }
                 (U4_G32 | U4_G128, Scaling::Linear { scale, zero }) => {
                     write_fields::<4, 16>(codes, after(after(block, scale.to_le_bytes()), [zero]));
@@ -72,10 +71,4 @@ impl WeightType {
         }
         Ok(())
     }
-}
-
-/// Starts `block` with `head`, and gives the rest.
-fn after<const LEN: usize>(block: &mut [u8], head: [u8; LEN]) -> &mut [u8] {
-    block[..LEN].copy_from_slice(&head);
-    &mut block[LEN..]
 }

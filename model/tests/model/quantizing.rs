@@ -89,7 +89,7 @@ fn a_file_holds_what_quantizing_at_load_gives() {
     let models = families
         .iter()
         .flat_map(|family| ["hf", "model.gguf"].map(|file| fixture(&format!("families/{family}/{file}"))));
-    for (index, model) in models.chain([wide.path().into()]).enumerate() {
+    for (index, model) in models.chain([fixture("families/qwen3.5/model.gguf"), wide.path().into()]).enumerate() {
         let out = folder.path().join(format!("{index}.gguf"));
         write(&model, &out, Q4_K).unwrap();
         // Routers are F32 in a file.

@@ -4,9 +4,11 @@
 
 use std::array;
 
-use half::f16;
-
-use crate::{WeightType, codebook::IQ4, formats::write_fields};
+use crate::{
+    WeightType,
+    codebook::IQ4,
+    formats::{after_f16, write_fields},
+};
 
 pub trait Encoding {
     const TYPE: WeightType;
@@ -189,13 +191,6 @@ impl Encoding for IQ4_XS {
         write_fields::<4, 1>(&scales, &mut rest[2..]);
         write_fields::<4, 16>(codes, &mut rest[6..]);
     }
-}
-
-/// Starts `block` with an f16, and gives the rest.
-#[inline(always)]
-fn after_f16(block: &mut [u8], value: f32) -> &mut [u8] {
-    block[..2].copy_from_slice(&f16::from_f32(value).to_le_bytes());
-    &mut block[2..]
 }
 
 /// Writes the start of a Q4_K or Q5_K block, and gives the rest.

@@ -10,8 +10,8 @@ use super::{
     blocks::{Encoding, Factors, Levels, Search},
     lanes::{LANES, Lanes, by_lane},
 };
+use crate::formats::F16_MAX;
 
-const F16_MAX: f32 = 65504.0;
 /// The least f16 above zero.
 const F16_LEAST: f32 = 1.0 / (1 << 24) as f32;
 

@@ -19,6 +19,9 @@ use self::float::e4m3;
 /// Weights in a [`Group`]: the shortest run that any type scales on its own.
 pub const GROUP: usize = 16;
 
+/// The largest scale that an f16 holds.
+pub const F16_MAX: f32 = f16::MAX.to_f32_const();
+
 /// Consecutive weights.
 type Group = [f32; GROUP];
 
@@ -88,6 +91,18 @@ pub fn write_fields<const BITS: usize, const STRIDE: usize>(values: &[u8], bytes
         }
         *bytes = packed;
     }
+}
+
+/// Starts `block` with `head`, and gives the rest.
+#[inline(always)]
+pub fn after<const LEN: usize>(block: &mut [u8], head: [u8; LEN]) -> &mut [u8] {
+    block[..LEN].copy_from_slice(&head);
+    &mut block[LEN..]
+}
+
+#[inline(always)]
+pub fn after_f16(block: &mut [u8], value: f32) -> &mut [u8] {
+    after(block, f16::from_f32(value).to_le_bytes())
 }
 
 fn locate<const BITS: usize, const STRIDE: usize>(index: usize) -> (usize, usize) {
