@@ -4,7 +4,11 @@ use std::{num::NonZeroUsize, path::Path};
 
 use castiron::{CacheType, Device, DeviceChoice, InstructionSet, Model, Options, Progress, Stage, WeightType};
 
-use crate::{Result, terminal};
+use crate::{
+    Result,
+    ranks::{self, RankArgs},
+    terminal,
+};
 
 pub const MODEL_HELP: &str = "A GGUF file, a safetensors folder, or a hub id: owner/name or owner/name:QUANT";
 
@@ -73,12 +77,15 @@ pub struct LoadArgs {
     types: TypeArgs,
     #[command(flatten)]
     device: DeviceArgs,
+    #[command(flatten)]
+    pub ranks: RankArgs,
 }
 
 impl LoadArgs {
     pub fn options(&self) -> Options {
         let TypeArgs { quantize, cache_type } = self.types;
-        Options { context: self.context, quantize, cache_type, max_sequences: 1, ..self.device.options() }
+        let (context, ranks) = (self.context, ranks::of_this_process());
+        Options { context, quantize, cache_type, ranks, max_sequences: 1, ..self.device.options() }
     }
 }
 

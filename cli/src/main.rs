@@ -13,6 +13,7 @@ mod output;
 mod perplexity;
 mod prompt;
 mod quantize;
+mod ranks;
 mod run;
 mod sampling;
 mod terminal;
@@ -21,7 +22,7 @@ mod tokenize;
 
 use std::process::ExitCode;
 
-use clap::{CommandFactory, Parser, error::ErrorKind};
+use clap::{CommandFactory, FromArgMatches, Parser, error::ErrorKind};
 use clap_complete::Shell;
 
 type Result<T = ()> = std::result::Result<T, Box<dyn std::error::Error>>;
@@ -70,19 +71,8 @@ enum Command {
 }
 
 fn main() -> ExitCode {
-    let result = match Command::try_parse() {
-        Ok(Command::Run(args)) => run::main(*args),
-        Ok(Command::Chat(args)) => chat::main(*args),
-        Ok(Command::Tokenize(args)) => tokenize::main(args),
-        Ok(Command::Inspect(args)) => inspect::main(args),
-        Ok(Command::Quantize(args)) => quantize::main(args),
-        Ok(Command::Bench(args)) => bench::main(*args),
-        Ok(Command::Perplexity(args)) => perplexity::main(args),
-        Ok(Command::Devices) => machine::devices(),
-        Ok(Command::Check(args)) => check::main(args),
-        Ok(Command::Compile(args)) => machine::compile(args),
-        Ok(Command::Setup(args)) => machine::setup(args),
-        Ok(Command::Completions { shell }) => completions(shell),
+    let matches = match Command::command().try_get_matches() {
+        Ok(matches) => matches,
         // A bad value's first line says it all.
         Err(error) if error.kind() == ErrorKind::ValueValidation => {
             terminal::note(error.to_string().lines().next().unwrap_or_default());
@@ -90,12 +80,30 @@ fn main() -> ExitCode {
         }
         Err(error) => error.exit(),
     };
-    match result {
+    // SAFETY: no thread has been started yet.
+    match unsafe { ranks::lead_or_follow(&matches, || dispatch(Command::from_arg_matches(&matches)?)) } {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => {
             terminal::fail(error);
             ExitCode::FAILURE
         }
+    }
+}
+
+fn dispatch(command: Command) -> Result {
+    match command {
+        Command::Run(args) => run::main(*args),
+        Command::Chat(args) => chat::main(*args),
+        Command::Tokenize(args) => tokenize::main(args),
+        Command::Inspect(args) => inspect::main(args),
+        Command::Quantize(args) => quantize::main(args),
+        Command::Bench(args) => bench::main(*args),
+        Command::Perplexity(args) => perplexity::main(args),
+        Command::Devices => machine::devices(),
+        Command::Check(args) => check::main(args),
+        Command::Compile(args) => machine::compile(args),
+        Command::Setup(args) => machine::setup(args),
+        Command::Completions { shell } => completions(shell),
     }
 }
 

@@ -3,9 +3,11 @@
 use std::{
     path::PathBuf,
     process::{Command, Stdio},
+    sync::Arc,
 };
 
 pub use castiron_cuda::driver_version;
+use castiron_gpu::{Driver, nccl::Nccl};
 use castiron_graph::Graph;
 
 pub use crate::environment::kernel_cache;
@@ -75,6 +77,16 @@ pub(crate) fn backend_options(options: &Options) -> castiron_cuda::Options {
         cache: gpus::cache_folder(options),
         tier: options.gpu_tier.clone(),
     }
+}
+
+pub(crate) fn nccl() -> Result<Nccl> {
+    let advice = "install it, as with `pip install nvidia-nccl-cu13` (or -cu12), or set CASTIRON_NCCL";
+    Ok(Nccl::first_of(&environment::nccl_libraries(), "NCCL", advice)?)
+}
+
+/// It shares its context with every other driver of that GPU.
+pub(crate) fn driver(index: usize, options: &Options) -> Result<Arc<dyn Driver>> {
+    Ok(castiron_cuda::open(index, &backend_options(options))?.driver)
 }
 
 /// Nothing if there is no driver.

@@ -6,6 +6,7 @@ use std::{
     path::{Path, PathBuf},
 };
 
+const CUDA_VARIABLES: [&str; 2] = ["CUDA_HOME", "CUDA_PATH"];
 const HIP_RUNTIMES: [&str; 3] = ["libamdhip64.so.7", "libamdhip64.so.6", "libamdhip64.so.5"];
 /// ROCm 5.2 has hipRTC inside its runtime.
 const HIPRTCS: [&str; 4] = ["libhiprtc.so.7", "libhiprtc.so.6", "libhiprtc.so.5", "libamdhip64.so.5"];
@@ -32,7 +33,7 @@ pub(crate) fn nvrtc_libraries() -> Vec<PathBuf> {
         return if path.is_dir() { nvrtc_under_prefix(&path) } else { vec![path] };
     }
     let own = [13, 12].into_iter().filter_map(packages_folder).flat_map(|folder| nvrtc_in_packages(&folder));
-    let prefixes = prefixes(["CUDA_HOME", "CUDA_PATH"], "cuda");
+    let prefixes = prefixes(CUDA_VARIABLES, "cuda");
     without_repeats(own.chain(prefixes.iter().flat_map(|prefix| nvrtc_under_prefix(prefix))))
 }
 
@@ -49,13 +50,26 @@ pub(crate) fn hiprtc_libraries() -> Vec<PathBuf> {
     without_repeats(beside.into_iter().chain(rocm_libraries("CASTIRON_HIPRTC", &HIPRTCS)))
 }
 
+/// Every NCCL library in sight, best first. `CASTIRON_NCCL`, a file or its folder, rules out all others.
+pub(crate) fn nccl_libraries() -> Vec<PathBuf> {
+    libraries("CASTIRON_NCCL", || prefixes(CUDA_VARIABLES, "cuda"), nccl_under_prefix)
+}
+
+/// The same for RCCL and `CASTIRON_RCCL`.
+pub(crate) fn rccl_libraries() -> Vec<PathBuf> {
+    rocm_libraries("CASTIRON_RCCL", &["librccl.so.1"])
+}
+
 fn rocm_libraries(setting: &str, names: &[&str]) -> Vec<PathBuf> {
+    libraries(setting, || prefixes(["ROCM_PATH", "HIP_PATH"], "rocm"), |prefix| rocm_under_prefix(prefix, names))
+}
+
+/// The file that `setting` names, or what `under` finds in the folder that it names, or else in the usual prefixes.
+fn libraries(setting: &str, usual: fn() -> Vec<PathBuf>, under: impl Fn(&Path) -> Vec<PathBuf>) -> Vec<PathBuf> {
     match variable(setting) {
-        Some(path) if path.is_dir() => rocm_under_prefix(&path, names),
+        Some(path) if path.is_dir() => under(&path),
         Some(path) => vec![path],
-        None => without_repeats(
-            prefixes(["ROCM_PATH", "HIP_PATH"], "rocm").iter().flat_map(|prefix| rocm_under_prefix(prefix, names)),
-        ),
+        None => without_repeats(usual().iter().flat_map(|prefix| under(prefix))),
     }
 }
 
@@ -97,8 +111,17 @@ fn nvrtc_under_prefix(prefix: &Path) -> Vec<PathBuf> {
     library_folders(prefix).iter().flat_map(|folder| nvrtc_in(folder)).chain(from_pip).collect()
 }
 
+fn nccl_under_prefix(prefix: &Path) -> Vec<PathBuf> {
+    under_prefix(prefix, "nvidia/nccl/lib", &["libnccl.so.2"])
+}
+
 fn rocm_under_prefix(prefix: &Path, names: &[&str]) -> Vec<PathBuf> {
-    let from_pip = package_folders(prefix).map(|packages| packages.join("_rocm_sdk_core/lib"));
+    under_prefix(prefix, "_rocm_sdk_core/lib", names)
+}
+
+/// `package` is the folder where pip puts these libraries.
+fn under_prefix(prefix: &Path, package: &str, names: &[&str]) -> Vec<PathBuf> {
+    let from_pip = package_folders(prefix).map(|packages| packages.join(package));
     library_folders(prefix).into_iter().chain(from_pip).flat_map(|folder| files_in(&folder, names)).collect()
 }
 
@@ -169,6 +192,12 @@ mod tests {
             "lib/python3.12/site-packages/nvidia/cuda_nvrtc/lib/libnvrtc.so.12",
         ];
         assert_finds(&libraries, &["lib/libnvrtc-builtins.so.12.9", "lib/libnvrtc.so.11.2"], nvrtc_under_prefix);
+    }
+
+    #[test]
+    fn finds_nccl_from_a_distribution_and_from_pip() {
+        let libraries = ["lib/libnccl.so.2", "lib/python3.12/dist-packages/nvidia/nccl/lib/libnccl.so.2"];
+        assert_finds(&libraries, &["lib/libnccl-net.so"], nccl_under_prefix);
     }
 
     #[test]

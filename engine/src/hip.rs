@@ -1,7 +1,8 @@
 //! AMD's side of a machine: the HIP runtime, its GPUs, and hipRTC, which compiles their kernels.
 
-use std::{cmp::Reverse, path::PathBuf};
+use std::{cmp::Reverse, path::PathBuf, sync::Arc};
 
+use castiron_gpu::{Driver, nccl::Nccl};
 use castiron_graph::Graph;
 
 use crate::{
@@ -45,6 +46,14 @@ pub(crate) fn backend_options(options: &Options) -> castiron_hip::Options {
         cache: gpus::cache_folder(options),
         tier: options.gpu_tier.clone(),
     }
+}
+
+pub(crate) fn rccl() -> Result<Nccl> {
+    Ok(Nccl::first_of(&environment::rccl_libraries(), "RCCL", "install ROCm's rccl package, or set CASTIRON_RCCL")?)
+}
+
+pub(crate) fn driver(index: usize, options: &Options) -> Result<Arc<dyn Driver>> {
+    Ok(castiron_hip::open(index, &backend_options(options))?.driver)
 }
 
 /// Nothing if no runtime is installed or named.

@@ -15,6 +15,7 @@ use crate::{
     SamplingDefaults, Sequence, Settings, Stage, Tokenizer, Tokens,
     grammar::Compiler,
     placement::{self, Placed},
+    ranks,
     request::Request,
     scheduler::{Layers, Reuse},
     source::{self, Report},
@@ -55,16 +56,22 @@ impl Model {
         let report: Report = Arc::new(report);
         // A GPU takes a good part of a second to start, and a large tokenizer as long to build.
         thread::scope(|scope| {
-            let device = scope.spawn(|| Device::open(options));
+            let device = scope.spawn(|| Device::open(&ranks::own_options(options)?));
             let file = source::open(model.as_ref(), report.clone())?;
             let sampling_defaults = file.sampling_defaults()?;
             let (tokenizer, graph, device, Placed { limits, placement, .. }, plan) = thread::scope(|scope| {
                 let tokenizer = scope.spawn(|| file.tokenizer());
                 let graph = source::graph_of(&file, options)?;
                 let device = device.join().map_err(|_| Error::Stopped)??;
-                let placed = placement::place(&graph, &device, file.info().trained_context, options)?;
                 let progress = |done, total| report(Progress { stage: Stage::Load, done, total });
-                let plan = device.backend().compile(&placed.graph, &placed.limits, &progress)?;
+                let (placed, plan) = match &options.ranks {
+                    Some(ranks) => ranks::lead(ranks, &file, &graph, &device, options, &progress)?,
+                    None => {
+                        let placed = placement::place(&graph, &device, file.info().trained_context, options)?;
+                        let plan = device.backend().compile(&placed.graph, &placed.limits, &progress)?;
+                        (placed, plan)
+                    }
+                };
                 Ok::<_, Error>((tokenizer.join().map_err(|_| Error::Stopped)??, graph, device, placed, plan))
             })?;
             file.release();

@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use crate::{CacheType, DeviceChoice, InstructionSet, WeightType};
+use crate::{CacheType, DeviceChoice, InstructionSet, Ranks, WeightType};
 
 /// How a model is loaded. Write `Options { context, ..Options::default() }`, as more fields will come.
 #[derive(Clone, Debug)]
@@ -13,6 +13,8 @@ pub struct Options {
     pub more_devices: Vec<DeviceChoice>,
     /// The most bytes that the model takes of each GPU, the driver's own share included. By default, all that is free.
     pub gpu_memory: Option<u64>,
+    /// Cuts every layer among the ranks of a job, each with one GPU. Ranks other than 0 [`follow`](crate::follow).
+    pub ranks: Option<Ranks>,
     /// Threads of the CPU backend. By default, one for each physical core.
     pub threads: Option<usize>,
     /// Uses no more of the CPU than this instruction set. By default, the best that it has.
@@ -49,6 +51,7 @@ impl Default for Options {
             device: DeviceChoice::Auto,
             more_devices: Vec::new(),
             gpu_memory: None,
+            ranks: None,
             threads: None,
             cpu_tier: None,
             gpu_tier: None,

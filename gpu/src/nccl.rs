@@ -17,7 +17,7 @@ pub use library::{Nccl, UniqueId};
 use crate::{DeviceMemory, Driver, Event, Handle, HostMemory, Stream};
 
 /// What each rank sends first in a gather: its message's length, and enough of it for a usual step of decoding.
-const FIRST_BYTES: usize = 2 << 10;
+const FIRST_BYTES: usize = 1 << 10;
 /// The most that it sends in each further round.
 const ROUND_BYTES: usize = 128 << 10;
 /// Sizes of sums, in values, that between them use the algorithms that NCCL chooses among.

@@ -14,7 +14,7 @@ fn skip<T>(why: &str) -> Option<T> {
 }
 
 /// The command on a device of `backend-hip/simulator/run`.
-fn simulated(device: &str, words: &str) -> Option<Command> {
+pub(super) fn simulated(device: &str, words: &str) -> Option<Command> {
     if !cfg!(target_arch = "x86_64") || Command::new("clang++-22").arg("--version").output().is_err() {
         return skip("a test on the simulated AMD GPU, which needs clang++-22 on x86-64");
     }

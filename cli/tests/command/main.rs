@@ -9,6 +9,8 @@ mod hip;
 mod hub;
 mod measure;
 mod quantize;
+#[cfg(target_os = "linux")]
+mod ranks;
 mod run;
 mod structured;
 mod text;
