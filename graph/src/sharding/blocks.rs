@@ -88,7 +88,7 @@ impl Block {
     }
 }
 
-/// The inputs of the matmuls that `value` comes from, unless an op on the way mixes its runs of `run` columns.
+/// The whole values from which any run of `run` columns of `value` can be computed, if its ops allow that.
 /// `core` is the one node that may mix rows.
 fn inputs_behind(graph: &Graph, value: Value, core: Value, run: usize) -> Option<Vec<Value>> {
     let op = &graph.node(value).op;
@@ -97,6 +97,8 @@ fn inputs_behind(graph: &Graph, value: Value, core: Value, run: usize) -> Option
         Op::Matmul(x, _) => return Some(vec![*x]),
         Op::Bias(..) | Op::Activate(..) | Op::Scale(..) | Op::SoftCap(..) | Op::Mul(..) => (),
         Op::RmsNorm(_, norm) if run.is_multiple_of(norm.gains.len()) => (),
+        // Such as one over all heads. Every rank computes it whole.
+        Op::RmsNorm(..) => return Some(vec![value]),
         Op::Rope(_, rope) if run.is_multiple_of(rope.head_dim) => (),
         Op::Attention { .. } | Op::DeltaNet { .. } if value == core => (),
         &Op::SharedAttention { source, .. } if value == core => inputs = inputs_behind(graph, source, source, run)?,

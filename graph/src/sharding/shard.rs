@@ -145,6 +145,10 @@ impl Builder<'_> {
             return Ok(part);
         }
         let part = match &self.source.node(value).op {
+            _ if self.held.contains_key(&value) => {
+                let whole = self.whole(value)?;
+                self.graph.columns(whole, columns.iter().flat_map(Range::clone).map(|column| column as u32).collect())
+            }
             Op::Matmul(x, weight) => {
                 let x = self.whole(*x)?;
                 self.graph.matmul(x, &slices::rows(weight, columns)?)
