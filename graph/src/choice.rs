@@ -53,17 +53,7 @@ impl Row<'_> {
 }
 
 impl Sampling {
-    /// Chooses from the logits of the row at `position`.
-    pub fn choose(&self, logits: &[f32], position: usize) -> Choice {
-        Choice::new(logits, self.token(logits, position))
-    }
-
-    /// The token that [`choose`](Self::choose) gives, without the cost of its probability. A NaN never wins.
-    pub fn token(&self, logits: &[f32], position: usize) -> u32 {
-        self.token_from(logits, f32::NEG_INFINITY, position)
-    }
-
-    /// The same among the logits from `floor` up, and the largest.
+    /// The token for the row at `position`, among the logits from `floor` up and the largest. A NaN never wins.
     pub(crate) fn token_from(&self, logits: &[f32], floor: f32, position: usize) -> u32 {
         let top = largest(logits);
         let greedy = logits.iter().position(|&logit| logit == top).unwrap_or(0);
@@ -116,6 +106,16 @@ fn largest(logits: &[f32]) -> f32 {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    impl Sampling {
+        fn token(&self, logits: &[f32], position: usize) -> u32 {
+            self.token_from(logits, f32::NEG_INFINITY, position)
+        }
+
+        fn choose(&self, logits: &[f32], position: usize) -> Choice {
+            Choice::new(logits, self.token(logits, position))
+        }
+    }
 
     #[test]
     fn the_stream_is_splitmix64() {
