@@ -1,10 +1,6 @@
 //! NVIDIA's side of a machine: its GPUs, and NVRTC, which compiles their kernels.
 
-use std::{
-    path::PathBuf,
-    process::{Command, Stdio},
-    sync::Arc,
-};
+use std::{path::PathBuf, sync::Arc};
 
 pub use castiron_cuda::driver_version;
 use castiron_gpu::{Driver, nccl::Nccl};
@@ -12,7 +8,7 @@ use castiron_graph::Graph;
 
 pub use crate::environment::kernel_cache;
 use crate::{
-    CacheType, DeviceChoice, Error, Options, Result, environment,
+    CacheType, DeviceChoice, Options, Result, environment,
     gpus::{self, Gpus},
 };
 
@@ -28,39 +24,13 @@ pub struct Nvrtc {
 impl Nvrtc {
     /// The one that would compile kernels here.
     pub fn find() -> Result<Self> {
-        Self::first_of(environment::nvrtc_libraries())
+        let (path, version) = castiron_cuda::find_nvrtc(&backend_options(&Options::default()))?;
+        Ok(Self { path, version })
     }
 
     /// Has pip install NVIDIA's package for CUDA 12 or 13 into castiron's own folder, where [`Self::find`] looks.
     pub fn install(cuda: u32) -> Result<Self> {
-        let package = match cuda {
-            ..12 => return Err(Error::Install(format!("CUDA {cuda} is too old; update the driver to 525 or later"))),
-            12 => "nvidia-cuda-nvrtc-cu12",
-            _ => "nvidia-cuda-nvrtc>=13,<14",
-        };
-        let folder = environment::packages_folder(cuda.min(13))
-            .ok_or_else(|| Error::Install("there is no home folder; set XDG_DATA_HOME".into()))?;
-        let python = if cfg!(windows) { "python" } else { "python3" };
-        let pip = Command::new(python)
-            .args(["-m", "pip", "install", "--quiet", "--upgrade", "--only-binary=:all:", "--no-deps", "--target"])
-            .arg(&folder)
-            .arg(package)
-            .stdin(Stdio::null())
-            .output()
-            .map_err(|cause| {
-                Error::Install(format!("{python}: {cause}; install Python with pip, or CUDA's toolkit"))
-            })?;
-        if !pip.status.success() {
-            let log = String::from_utf8_lossy(&pip.stderr);
-            let last = log.lines().rfind(|line| !line.is_empty() && !line.starts_with("[notice]"));
-            return Err(Error::Install(format!("pip failed: {}", last.unwrap_or("it gave no reason"))));
-        }
-        Self::first_of(environment::nvrtc_in_packages(&folder))
-    }
-
-    fn first_of(nvrtc: Vec<PathBuf>) -> Result<Self> {
-        let (path, version) = castiron_cuda::find_nvrtc(&castiron_cuda::Options { nvrtc, ..Default::default() })?;
-        Ok(Self { path, version })
+        Self::install_with_progress(cuda, |_| {})
     }
 }
 
