@@ -64,7 +64,7 @@ impl Masks {
             self.serve(&relay.0, &events, &owner).unwrap_or_else(|error| owner.send(Err(error)));
         };
         let started = thread::Builder::new().name("castiron-mask".into()).spawn(relay);
-        started.map(|_| sender).map_err(|cause| Error::Io { action: "start a thread".into(), cause })
+        started.map(|_| sender).map_err(Error::no_thread)
     }
 
     fn serve(&mut self, job: &Canceller, events: &Receiver, owner: &Sender) -> Result<()> {

@@ -80,3 +80,9 @@ pub enum Error {
     #[error("a thread of the model stopped unexpectedly")]
     Stopped,
 }
+
+impl Error {
+    pub(crate) fn no_thread(cause: io::Error) -> Self {
+        Self::Io { action: "start a thread".into(), cause }
+    }
+}

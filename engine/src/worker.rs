@@ -36,7 +36,7 @@ impl Worker {
         let thread = thread::Builder::new()
             .name("castiron".into())
             .spawn(move || serve(plan, Scheduler::new(limits, layers), &inbox))
-            .map_err(|cause| Error::Io { action: "start a thread".into(), cause })?;
+            .map_err(Error::no_thread)?;
         Ok(Self { commands: Commands(commands), thread: Some(thread), next_id: AtomicU64::new(0) })
     }
 

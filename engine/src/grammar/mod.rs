@@ -1,8 +1,15 @@
 //! Structured output: llguidance turns a grammar into a mask for each token.
 
+mod effort;
 mod vocabulary;
 
-use std::{borrow::Cow, thread};
+use std::{
+    borrow::Cow,
+    slice,
+    sync::mpsc::{self, RecvTimeoutError},
+    thread,
+    time::Duration,
+};
 
 use castiron_model::{Expected, ReplyReader};
 use llguidance::{Matcher, api::TopLevelGrammar};
@@ -13,6 +20,9 @@ use crate::{Constraint, ConstraintError, Error, Result};
 
 /// The most bytes of source.
 const MAX_SIZE: usize = 256 << 10;
+
+/// The limits on size and effort keep a grammar far below this, in all the ways to be costly that are known.
+const MAX_COMPILE_TIME: Duration = Duration::from_secs(30);
 
 /// llguidance follows rules, references and brackets by recursion, with no limit on the depth. So it gets a stack on which
 /// all of them could nest, even in a build that is not optimised. Pages that it never reaches cost nothing.
@@ -53,21 +63,28 @@ pub enum Grammar {
 impl Grammar {
     /// The constraint on a reply that `reader` reads. A grammar that is faulty or too large is refused here.
     pub(crate) fn compile(&self, compiler: &Compiler, reader: ReplyReader) -> Result<Box<dyn Constraint>> {
-        let stack = self.stack_needed()?;
-        let compile = || {
-            let mut matcher = Matcher::new(compiler.factory.create_parser(self.source()));
+        let (stack, grammar, factory) = (self.stack_needed()?, self.clone(), compiler.factory.clone());
+        let matcher = compile_within(MAX_COMPILE_TIME, stack, move || {
+            grammar.check_effort()?;
+            let mut matcher = Matcher::new(factory.create_parser(grammar.source()));
             // Or else one that matches nothing would fail only after the thinking.
-            matcher.compute_mask_or_eos().map_err(|error| Error::Grammar(one_line(error)))?;
-            Ok::<_, Error>(matcher)
-        };
-        let matcher = thread::scope(|scope| {
-            let thread = thread::Builder::new().stack_size(stack);
-            let started = thread.spawn_scoped(scope, compile);
-            let thread = started.map_err(|cause| Error::Io { action: "start a thread".into(), cause })?;
-            thread.join().map_err(|_| Error::Stopped)?
+            matcher.compute_mask_or_eos().map(|_| matcher).map_err(one_line)
         })?;
         let reader = reader.for_grammar(&compiler.tokenizer)?;
         Ok(Box::new(Follower { compiler: compiler.clone(), matcher, reader }))
+    }
+
+    fn check_effort(&self) -> Result<(), String> {
+        match self {
+            Self::JsonSchema(schema) => effort::check(slice::from_ref(schema)),
+            Self::Regex(_) => Ok(()),
+            Self::Lark(source) => {
+                let starts = source.match_indices("%json").map(|(at, word)| &source[at + word.len()..]);
+                let schemas =
+                    starts.filter_map(|text| serde_json::Deserializer::from_str(text).into_iter().next()?.ok());
+                effort::check(&Vec::from_iter(schemas))
+            }
+        }
     }
 
     fn stack_needed(&self) -> Result<usize> {
@@ -99,6 +116,23 @@ impl Grammar {
             Self::Regex(source) => TopLevelGrammar::from_regex(source),
             Self::Lark(source) => TopLevelGrammar::from_lark(source.clone()),
         }
+    }
+}
+
+/// llguidance cannot be stopped while it compiles, so a thread that takes too long is left to end by itself.
+fn compile_within(
+    time: Duration,
+    stack: usize,
+    compile: impl FnOnce() -> Result<Matcher, String> + Send + 'static,
+) -> Result<Matcher> {
+    let (thread, (sender, result)) = (thread::Builder::new().name("castiron-grammar".into()), mpsc::channel());
+    thread.stack_size(stack).spawn(move || _ = sender.send(compile())).map_err(Error::no_thread)?;
+    match result.recv_timeout(time) {
+        Ok(compiled) => compiled.map_err(Error::Grammar),
+        Err(RecvTimeoutError::Timeout) => {
+            Err(Error::Grammar(format!("compiling it takes over {time:?}, which is the limit")))
+        }
+        Err(RecvTimeoutError::Disconnected) => Err(Error::Stopped),
     }
 }
 
@@ -136,6 +170,8 @@ fn one_line(error: impl ToString) -> String {
     let first = message.lines().next().unwrap_or_default();
     if first == "NoExtensionBias" {
         return "no token can continue it".into();
+    } else if first.contains("grammar.symbols.len() < u16::MAX") {
+        return "it expands to over 65,000 symbols, which is the limit".into();
     }
     let reason = message.lines().skip(1).find_map(|line| line.strip_prefix("error:")).unwrap_or_default();
     first.chars().take(MAX_MESSAGE).chain(reason.chars()).collect()
@@ -147,6 +183,14 @@ mod tests {
 
     use super::*;
     use crate::Tokenizer;
+
+    #[test]
+    fn a_caller_does_not_wait_past_the_limit_of_time() {
+        let (_held, never) = mpsc::channel::<String>();
+        let refusal =
+            compile_within(Duration::ZERO, LEAST_STACK, move || Err(never.recv().unwrap_or_default())).err().unwrap();
+        assert!(refusal.to_string().contains("takes over 0ns"), "{refusal}");
+    }
 
     #[test]
     #[ignore = "needs llama.cpp's source folder in CASTIRON_LLAMA_CPP"]

@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use llguidance::{
     ParserFactory,
+    api::ParserLimits,
     toktrie::{TokEnv, TokRxInfo, TokTrie, TokenizerEnv},
 };
 
@@ -11,6 +12,19 @@ use crate::Tokenizer;
 
 /// llguidance's trie can hold no longer token.
 const MAX_TOKEN_BYTES: usize = 1024;
+
+/// The work that llguidance may do, in compiling and then for each token. The docs give these figures.
+const LIMITS: ParserLimits = ParserLimits {
+    initial_lexer_fuel: 1_000_000,
+    max_grammar_size: 500_000,
+    max_lexer_states: 250_000,
+    step_lexer_fuel: 200_000,
+    step_max_items: 50_000,
+    // An object takes four for each optional property.
+    max_items_in_row: 10_000,
+    precompute_large_lexemes: true,
+    verbose_errors: false,
+};
 
 /// What all of a model's grammars share. It takes some tenths of a second to build, so that waits for the first.
 #[derive(Clone)]
@@ -42,7 +56,7 @@ impl Compiler {
         // SentencePiece starts every text with a space, so it cannot say how a part of one is tokenized.
         tokens.is_canonical = tokens.exactly("a").is_some();
         let mut factory = ParserFactory::new_simple(&(Arc::new(tokens) as TokEnv)).map_err(super::one_line)?;
-        factory.quiet().limits_mut().verbose_errors = false;
+        *factory.quiet().limits_mut() = LIMITS;
         Ok(Self { factory: Arc::new(factory), tokenizer: tokenizer.clone() })
     }
 

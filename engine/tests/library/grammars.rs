@@ -125,3 +125,60 @@ fn a_long_chain_of_references_does_not_overflow_the_stack() {
         assert_eq!(answer(&model, &following(grammar, 0)), "7");
     }
 }
+
+fn properties(count: usize, each: Value) -> Value {
+    (0..count).map(|index| (format!("p{index}"), each.clone())).collect()
+}
+
+#[test]
+fn a_small_schema_that_would_take_long_or_all_memory_is_refused() {
+    let link = |link: usize| {
+        let next = json!({"type": "object", "$ref": format!("#/$defs/a%20{}", link + 1)});
+        (format!("a {link}"), if link < 40 { json!({"properties": properties(2, next)}) } else { json!({}) })
+    };
+    let doubling = json!({"$defs": Value::from_iter((0..=40).map(link)), "$ref": "#/$defs/a%200"});
+    let nest = |inner, _| json!({"properties": properties(2, json!(true)), "allOf": [{"additionalProperties": inner}]});
+    let hide = |schema| json!({"properties": {"a": schema}});
+    let wide = json!({"properties": properties(3000, json!(true))});
+    let schemas = [
+        doubling.clone(),
+        (0..30).fold(json!({"type": "null"}), nest),
+        json!({"allOf": [hide(wide.clone()), hide(json!({"additionalProperties": wide}))]}),
+        json!({"properties": properties(18_000, json!(true))}),
+        json!({"properties": properties(300, json!(true)), "minProperties": 1, "additionalProperties": false}),
+        json!({"patternProperties": properties(3000, json!(true))}),
+    ];
+    let model = load(DeviceChoice::Cpu, Options::default());
+    for grammar in
+        schemas.map(Grammar::JsonSchema).into_iter().chain([Grammar::Lark(format!("start: %json {doubling}"))])
+    {
+        let refusal = ask(&model, &following(grammar, 0)).unwrap_err().to_string();
+        assert!(refusal.contains("over 500000 steps"), "{refusal}");
+    }
+}
+
+#[test]
+fn large_schemas_of_the_usual_kinds_are_within_the_limits() {
+    let object =
+        |count, each| json!({"type": "object", "properties": properties(count, each), "additionalProperties": false});
+    let variant = |kind: usize| json!({"allOf": [{"$ref": "#/$defs/base"}, {"properties": {"p0": {"const": kind}}, "required": ["p0"]}]});
+    let model = load(DeviceChoice::Cpu, Options::default());
+    for schema in [
+        object(900, json!({"type": "integer"})),
+        json!({"$defs": {"base": object(30, json!({"type": "integer"}))}, "anyOf": Vec::from_iter((0..50).map(variant))}),
+        json!({"$defs": {"a": {"$anchor": "a", "type": "null"}}, "type": "array", "items": {"$ref": "#a"}}),
+    ] {
+        let settings = Settings { max_tokens: Some(8), ..following(Grammar::JsonSchema(schema), 0) };
+        assert!(ask(&model, &settings).unwrap().text().unwrap().starts_with(['{', '[']));
+    }
+}
+
+#[test]
+fn a_grammar_that_takes_too_much_work_for_a_token_ends_only_its_reply() {
+    let model = load(DeviceChoice::Cpu, Options::default());
+    let free = model.generate(&[1], &sampled(0, 20)).unwrap();
+    let endless = following(Grammar::Lark("start: /[a-z]/ more\nmore: \"-\" more".into()), 0);
+    let error = ask(&model, &endless).unwrap().text().unwrap_err();
+    assert!(matches!(error, Error::Constraint(_)) && error.to_string().contains("limit"), "{error}");
+    assert_eq!(free.map(Result::unwrap).count(), 20);
+}

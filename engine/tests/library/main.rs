@@ -20,6 +20,7 @@ mod placement;
 mod replies;
 mod requests;
 mod sampling;
+mod stops;
 #[path = "../support/mod.rs"]
 mod support;
 mod transformers;
