@@ -6,7 +6,10 @@ mod vocabulary;
 use std::{
     borrow::Cow,
     slice,
-    sync::mpsc::{self, RecvTimeoutError},
+    sync::{
+        PoisonError,
+        mpsc::{self, RecvTimeoutError},
+    },
     thread,
     time::Duration,
 };
@@ -63,15 +66,26 @@ pub enum Grammar {
 impl Grammar {
     /// The constraint on a reply that `reader` reads. A grammar that is faulty or too large is refused here.
     pub(crate) fn compile(&self, compiler: &Compiler, reader: ReplyReader) -> Result<Box<dyn Constraint>> {
-        let (stack, grammar, factory) = (self.stack_needed()?, self.clone(), compiler.factory.clone());
-        let matcher = compile_within(MAX_COMPILE_TIME, stack, move || {
-            grammar.check_effort()?;
-            let mut matcher = Matcher::new(factory.create_parser(grammar.source()));
-            // Or else one that matches nothing would fail only after the thinking.
-            matcher.compute_mask_or_eos().map(|_| matcher).map_err(one_line)
-        })?;
+        let (stack, grammar, shared) = (self.stack_needed()?, self.clone(), compiler.clone());
+        let matcher = compile_within(MAX_COMPILE_TIME, stack, move || grammar.matcher(&shared))?;
         let reader = reader.for_grammar(&compiler.tokenizer)?;
         Ok(Box::new(Follower { compiler: compiler.clone(), matcher, reader }))
+    }
+
+    /// A deep clone shares no state, and so none of its limits, with other requests.
+    fn matcher(self, compiler: &Compiler) -> Result<Matcher, String> {
+        let latest = || compiler.latest.lock().unwrap_or_else(PoisonError::into_inner);
+        // As text, since a schema's equality ignores the order of its properties.
+        let source = serde_json::to_string(&self.source()).map_err(one_line)?;
+        if let Some((_, matcher)) = latest().as_ref().filter(|(other, _)| *other == source) {
+            return Ok(matcher.deep_clone());
+        }
+        self.check_effort()?;
+        let mut matcher = Matcher::new(compiler.factory.create_parser(self.source()));
+        // Or else one that matches nothing would fail only after the thinking.
+        matcher.compute_mask_or_eos().map_err(one_line)?;
+        *latest() = Some((source, matcher.deep_clone()));
+        Ok(matcher)
     }
 
     fn check_effort(&self) -> Result<(), String> {

@@ -1,9 +1,9 @@
 //! A model's vocabulary, as llguidance wants it.
 
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 
 use llguidance::{
-    ParserFactory,
+    Matcher, ParserFactory,
     api::ParserLimits,
     toktrie::{TokEnv, TokRxInfo, TokTrie, TokenizerEnv},
 };
@@ -31,6 +31,8 @@ const LIMITS: ParserLimits = ParserLimits {
 pub(crate) struct Compiler {
     pub factory: Arc<ParserFactory>,
     pub tokenizer: Arc<Tokenizer>,
+    /// Requests often come with the same grammar as the last.
+    pub latest: Arc<Mutex<Option<(String, Matcher)>>>,
 }
 
 struct Tokens {
@@ -57,7 +59,7 @@ impl Compiler {
         tokens.is_canonical = tokens.exactly("a").is_some();
         let mut factory = ParserFactory::new_simple(&(Arc::new(tokens) as TokEnv)).map_err(super::one_line)?;
         *factory.quiet().limits_mut() = LIMITS;
-        Ok(Self { factory: Arc::new(factory), tokenizer: tokenizer.clone() })
+        Ok(Self { factory: Arc::new(factory), tokenizer: tokenizer.clone(), latest: Arc::default() })
     }
 
     pub fn trie(&self) -> &TokTrie {

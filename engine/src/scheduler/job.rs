@@ -25,6 +25,8 @@ pub(super) struct Job {
     pub history: History,
     /// Positions in the prompt at which the cache is to keep its history.
     marks: Vec<usize>,
+    /// How many tokens the cache had when it first began. It takes no more if it begins again, lest its bits change.
+    reused: Option<usize>,
     /// It began from others' work, and no step has yet shown that to be sound.
     pub is_borrowing: bool,
     /// Where the newest choice is among those of its step.
@@ -63,6 +65,7 @@ impl Job {
             reading: prompt_len,
             history: History::default(),
             marks: Vec::new(),
+            reused: None,
             is_borrowing: false,
             choice_index: 0,
             mask: Mask::Ready,
@@ -74,12 +77,15 @@ impl Job {
 
     /// Goes on from a history. `fork` is where its tokens part from the most alike in the cache.
     pub fn begin(&mut self, history: History, fork: usize) {
-        self.marks = match self.order.reuse {
-            Reuse::Any(marks) => vec![marks.shared, fork, marks.turn],
-            Reuse::Own { len, .. } if self.generation().is_some() => vec![len],
-            _ => Vec::new(),
-        };
-        self.send(Ok(Event::Started { reused: history.len }));
+        if self.reused.is_none() {
+            self.marks = match self.order.reuse {
+                Reuse::Any(marks) => vec![marks.shared, fork, marks.turn],
+                Reuse::Own { len, .. } if self.generation().is_some() => vec![len],
+                _ => Vec::new(),
+            };
+            self.reused = Some(history.len);
+            self.send(Ok(Event::Started { reused: history.len }));
+        }
         (self.is_borrowing, self.history) = (history.len > 0, history);
     }
 
@@ -106,7 +112,7 @@ impl Job {
             Reuse::Own { len, .. } => len,
             Reuse::Any(_) => usize::MAX,
         };
-        &self.tokens()[..len.min(self.first_output())]
+        &self.tokens()[..len.min(self.reused.unwrap_or(self.first_output()))]
     }
 
     /// The marks that a span of these positions reaches.
@@ -162,6 +168,14 @@ impl Job {
         self.marks.clear();
     }
 
+    /// When it begins again, its prompt is cut as before, and its choices are read as rows of decoding.
+    pub fn give_up_memory(&mut self, layers: &Layers) {
+        if !self.history.long && layers.is_long(self.tokens().len()) {
+            self.start_again_as_long();
+        }
+        self.history = History::default();
+    }
+
     pub fn set_mask(&mut self, mask: Vec<u32>) {
         self.mask = Mask::Ready;
         if let Some(shaping) = self.shaping_mut() {
@@ -182,8 +196,8 @@ impl Job {
         self.marks_in(start..end).filter(|_| layers.recurrent).fold(end, usize::min)
     }
 
-    /// The position after its next rows of decoding, of which there may be `spare` more than one. Those are tokens that a
-    /// wrong guess took out of the recurrent state, or else guesses.
+    /// The position after its next rows of decoding, of which there may be `spare` more than one. Those are tokens that
+    /// have to be read again, as after a wrong guess with a recurrent state, or else guesses.
     pub fn decoding_end(&self, spare: usize, may_guess: bool, layers: &Layers) -> usize {
         let (next, known) = (self.history.len + 1, self.tokens().len());
         let end = if may_guess && next == known { known + self.guesses.len() } else { known.max(next) };

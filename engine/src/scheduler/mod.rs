@@ -7,6 +7,9 @@
 //! A job brings all of its tokens, and computes those that the cache does not have. So nothing but running jobs has to
 //! stay in the cache, and each of those is sure of its memory: of pages by the banker's algorithm, and of window pages
 //! and a slot of state because [`sizing`](crate::sizing) provides them for as many jobs as may run.
+//!
+//! A job with no limit but the context may ask for the whole pool, though few ever come near it. So the banker plans for
+//! half. If one outgrows that and all are stuck, the youngest gives up its memory, and later computes the same bits again.
 
 mod cache;
 mod guess;
@@ -65,7 +68,7 @@ pub(crate) struct Scheduler {
     cache: Cache,
     /// By id, which is oldest first.
     waiting: BTreeMap<u64, Job>,
-    /// Oldest first, and at most `limits.sequences`.
+    /// In the order in which they began, and at most `limits.sequences`.
     running: Vec<Job>,
     in_flight: VecDeque<Vec<Ticket>>,
     /// The cost of the prompts since the last step of decoding, in rows.
@@ -135,7 +138,13 @@ impl Scheduler {
             self.admit();
         }
         let decode_first = self.prompt_rows >= self.limits.rows;
-        self.gather(decode_first).or_else(|| self.gather(!decode_first))
+        loop {
+            let step = self.gather(decode_first).or_else(|| self.gather(!decode_first));
+            if step.is_some() || !self.is_stuck() {
+                return step;
+            }
+            self.set_youngest_aside()?;
+        }
     }
 
     /// Hands out the results of the oldest step in flight.
@@ -235,10 +244,33 @@ impl Scheduler {
             Claim {
                 lasting: if may_start_again { &[] } else { &history.pages.held },
                 held: history.pages.held.len().max(self.cache.pages_for(positions)),
-                most: self.cache.pages_for(job.most_positions()),
+                most: self.planned_pages(job),
             }
         });
         pool::is_safe(self.limits.pages, claims.collect())
+    }
+
+    fn planned_pages(&self, job: &Job) -> usize {
+        let (pool, known) = (self.limits.pages, self.cache.pages_for(job.tokens().len()));
+        self.cache.pages_for(job.most_positions()).min((pool / 2).max(known + pool / 8 + 1))
+    }
+
+    /// After no step could be made: whether that is for lack of memory, and nothing on its way will change it.
+    fn is_stuck(&self) -> bool {
+        self.starved && !self.is_busy() && self.running.iter().all(|job| job.mask == Mask::Ready)
+    }
+
+    /// Sends it back to wait until another has ended. One that gives logits would give them twice, so it stays.
+    fn set_youngest_aside(&mut self) -> Option<()> {
+        let has_pages = |job: &Job| job.readback() == Readback::Choices && !job.history.pages.held.is_empty();
+        let (index, _) =
+            self.running.iter().enumerate().filter(|(_, job)| has_pages(job)).max_by_key(|(_, job)| job.id())?;
+        let mut job = self.running.remove(index);
+        tracing::debug!(request = job.id(), tokens = job.tokens().len(), "set aside");
+        job.give_up_memory(&self.layers);
+        self.turned_away = Some(job.id());
+        self.waiting.insert(job.id(), job);
+        Some(())
     }
 
     /// A step of every decoding job, or else of the oldest prompt's next chunk.

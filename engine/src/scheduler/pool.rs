@@ -60,7 +60,7 @@ pub(super) struct Claim<'a> {
 }
 
 /// Whether every claim could run to its end, one after another (the banker's algorithm). So jobs share the pool by
-/// what they use, yet none is ever evicted or stuck.
+/// what they use, yet none that keeps to its claim is ever stuck.
 pub(super) fn is_safe(pages: usize, mut claims: Vec<Claim>) -> bool {
     // The one that lacks most ends last, and each must fit beside what those after it hold.
     claims.sort_unstable_by_key(|claim| Reverse(claim.most - claim.held));

@@ -70,6 +70,21 @@ fn open_ended_requests_run_together_in_a_pool_too_small_for_all_their_ends() {
 }
 
 #[test]
+fn requests_that_may_each_fill_the_pool_run_together_until_they_do() {
+    for layers in MODELS.into_iter().filter(|layers| layers.paged) {
+        let mut rig = Rig::of(layers, 3, 8, 0);
+        let requests = [0, 1, 2].map(|seed| rig.generate(&prompt(seed, 40), 470, &[]));
+        rig.run();
+        assert_eq!(rig.widest_step(), 3);
+        (0..)
+            .zip(&requests)
+            .for_each(|(seed, events)| assert_eq!(results(events), continuation(&prompt(seed, 40), 470)));
+        assert!((3 * 510..5 * 510).contains(&rig.rows_computed()));
+        rig.assert_all_is_free();
+    }
+}
+
+#[test]
 fn a_stop_token_ends_a_request_though_another_step_is_in_flight() {
     let (mut rig, expected) = (Rig::new(1, 1), continuation(&prompt(1, 5), 3));
     let stopped = rig.generate(&prompt(1, 5), 50, &expected[2..]);

@@ -6,6 +6,7 @@ use super::*;
 
 on_each_device!(
     a_request_has_the_same_bits_alone_among_others_and_with_speculation,
+    requests_that_outgrow_the_cache_take_turns_and_keep_their_bits,
     a_second_turn_reads_only_its_new_tokens,
     a_sequence_goes_back_past_its_window_or_state,
     conversations_keep_their_turns_and_share_a_system_prompt,
@@ -47,6 +48,21 @@ fn a_request_has_the_same_bits_alone_among_others_and_with_speculation(device: D
             let mut together: Vec<_> = (0..count).map(|seed| start(seed, speculate)).collect();
             assert_eq!([0, 1, 2].map(|seed| read(&mut together[seed])), alone);
         }
+    }
+}
+
+fn requests_that_outgrow_the_cache_take_turns_and_keep_their_bits(device: DeviceChoice) {
+    for name in ["qwen3", "qwen3.5-moe"] {
+        let options = Options { device, context: Some(384), batch: Some(64), ..Options::default() };
+        let one = castiron::inspect(fixture("families").join(name).join("hf"), &options, |_| ()).unwrap().memory.cache;
+        let model = load_family(name, device, Options { cache_bytes: Some(one * 7 / 4), ..options });
+        assert!(model.limits().sequences > 1 && model.limits().pages < 12, "{:?}", model.limits());
+        let start = |seed| {
+            let settings = Settings { max_tokens: None, repetition_penalty: Some(1.1), ..sampled(seed, 0) };
+            model.generate(&prompt(seed, 70 + seed), &settings).unwrap()
+        };
+        let read = |tokens: castiron::Tokens| tokens.map(Result::unwrap).collect::<Vec<_>>();
+        assert_eq!([0, 1, 2].map(start).map(read), [0, 1, 2].map(|seed| read(start(seed))));
     }
 }
 

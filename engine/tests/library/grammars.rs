@@ -126,6 +126,18 @@ fn a_long_chain_of_references_does_not_overflow_the_stack() {
     }
 }
 
+#[test]
+fn a_schema_in_another_order_is_not_taken_for_the_last_one() {
+    let model = load(DeviceChoice::Cpu, Options::default());
+    for names in [["a", "b"], ["a", "b"], ["b", "a"]] {
+        let properties = Value::from_iter(names.map(|name| (name, json!({"const": 1}))));
+        let schema =
+            json!({"type": "object", "properties": properties, "required": ["a", "b"], "additionalProperties": false});
+        let text = answer(&model, &following(Grammar::JsonSchema(schema), 0));
+        assert!(text.find(names[0]) < text.find(names[1]), "{text}");
+    }
+}
+
 fn properties(count: usize, each: Value) -> Value {
     (0..count).map(|index| (format!("p{index}"), each.clone())).collect()
 }

@@ -55,7 +55,8 @@ impl Case {
         // Each starts as one of three texts, so that the prefix cache has something to find.
         let common = random.usize(len / 2..=len);
         let prompt = [prompt(seed % 3, common), prompt(3 + seed, len - common)].concat();
-        let plain = Settings { speculate: false, top_logprobs: 1, ..sampled(seed, random.usize(1..context / 4)) };
+        let count = if seed.is_multiple_of(12) { context * 3 / 4 } else { random.usize(1..context / 4) };
+        let plain = Settings { speculate: false, top_logprobs: 1, ..sampled(seed, count) };
         let settings = match random.usize(..6) {
             0 => Settings { temperature: Some(0.0), ..plain },
             1 => Settings { top_k: Some(20), top_p: Some(0.9), repetition_penalty: Some(1.2), ..plain },
@@ -172,9 +173,10 @@ fn requests_that_come_and_go_equal_their_solo_runs_in_flat_memory() {
         let (device, context, batch) = (best_device(), Some(context), Some(context / 4));
         let roomy = Options { device, context, batch, ..Options::default() };
         let one_sequence = castiron::inspect(path, &roomy, |_| ()).unwrap().memory.cache;
-        let tight = Options { cache_bytes: Some(3 * one_sequence), ..roomy.clone() };
+        let [tight, scarce] =
+            [12, 7].map(|quarters| Options { cache_bytes: Some(one_sequence * quarters / 4), ..roomy.clone() });
         let crowded = Options { max_sequences: THREADS, ..roomy.clone() };
-        let loads = [roomy, tight, crowded];
+        let loads = [roomy, tight, scarce, crowded];
         let length = Duration::from_secs(seconds) / (paths.len() * loads.len()) as u32;
         loads.iter().for_each(|options| total.add(&soak(&Model::load(path, options).unwrap(), length)));
     }

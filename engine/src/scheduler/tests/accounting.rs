@@ -5,7 +5,7 @@ use proptest::{collection::vec, prelude::*, sample::Index, test_runner::RngSeed}
 use super::*;
 
 const MOST_PROMPT: usize = 190;
-const MOST_COUNT: usize = 66;
+const MOST_COUNT: usize = 194;
 
 #[derive(Clone, Debug)]
 enum Action {
@@ -35,7 +35,8 @@ enum Action {
 }
 
 fn action() -> impl Strategy<Value = Action> {
-    let (part, count) = (|| proptest::option::weighted(0.3, any::<Index>()), || 1..=MOST_COUNT);
+    let (part, count) =
+        (|| proptest::option::weighted(0.3, any::<Index>()), || prop_oneof![3 => 1..40usize, 1 => 1..=MOST_COUNT]);
     prop_oneof![
         16 => (any::<Index>(), part(), 0..70usize, any::<bool>(), count(), proptest::bool::weighted(0.8)).prop_map(
             |(text, part, more, is_repetitive, count, reuses)| Action::Start { text, part, more, is_repetitive, count, reuses }

@@ -50,6 +50,7 @@ pub fn outcome(events: &Events) -> (usize, Vec<u32>) {
     let mut events: VecDeque<_> = received(events).map(Result::unwrap).collect();
     assert!(matches!(events.pop_back(), Some(Event::Done(_))), "the job has not ended");
     let Some(Event::Started { reused }) = events.pop_front() else { panic!("the job has not started") };
+    assert!(events.iter().all(|event| matches!(event, Event::Token(_) | Event::Logits(_))), "{events:?}");
     (reused, events.into_iter().flat_map(tokens_in).collect())
 }
 
