@@ -12,6 +12,8 @@ mod quantize;
 #[cfg(target_os = "linux")]
 mod ranks;
 mod run;
+#[cfg(target_os = "linux")]
+mod setup;
 mod structured;
 mod text;
 
