@@ -91,27 +91,28 @@ pub fn run(model: &Model, text: &str, suite: &Suite, progress: &dyn Fn(u64, u64)
         chunk[0] = model.tokenizer().bos().unwrap_or(chunk[0]);
         let exact = reference.as_mut().map(|plan| exact_logits(&mut **plan, chunk, &limits, long)).transpose()?;
         for (&batch, scores) in batches.iter().zip(&mut scores) {
-            let (logits, width) = (logits(model, chunk, batch)?, model.info().vocabulary_size);
-            scores.par_extend(chunk[context / 2 + 1..].par_iter().enumerate().map(|(row, &next)| {
-                let row = row * width..(row + 1) * width;
-                Score::new(&logits[row.clone()], exact.as_ref().map(|exact| &exact[row]), next as usize)
-            }));
+            scores.extend(score_chunk(model, chunk, batch, exact.as_deref())?);
         }
     }
     progress(chunks as u64, chunks as u64);
     Ok(batches.iter().zip(&scores).map(|(&batch, scores)| summarize(batch, chunks, scores)).collect())
 }
 
-/// The logits of a chunk's second half.
-fn logits(model: &Model, chunk: &[u32], batch: usize) -> Result<Vec<f32>> {
-    let (mut sequence, mut logits) = (model.sequence(chunk.len()), Vec::new());
+/// Scores the second half a step at a time, as the logits of a long context would take many gigabytes.
+fn score_chunk(model: &Model, chunk: &[u32], batch: usize, exact: Option<&[f32]>) -> Result<Vec<Score>> {
+    let (half, width) = (chunk.len() / 2, model.info().vocabulary_size);
+    let (mut sequence, mut scores) = (model.sequence(chunk.len()), Vec::new());
     // A chunk that is long for RoPE is so throughout, which a first part that is short would not know.
     let first = model.graph().long_after().filter(|&after| after < chunk.len()).map_or(0, |after| after + 1);
     for tokens in [&chunk[..first]].into_iter().chain(chunk[first..].chunks(batch)) {
-        let scored = (sequence.len() + tokens.len()).saturating_sub(chunk.len() / 2);
-        logits.extend(sequence.logits(tokens, scored.min(tokens.len()))?);
+        let scored = (sequence.len() + tokens.len()).saturating_sub(half);
+        let (logits, done) = (sequence.logits(tokens, scored.min(tokens.len()))?, scores.len());
+        let rows = logits.par_chunks(width).zip(&chunk[half + 1 + done..]).enumerate();
+        scores.par_extend(rows.map(|(row, (logits, &next))| {
+            Score::new(logits, exact.map(|exact| &exact[(done + row) * width..][..width]), next as usize)
+        }));
     }
-    Ok(logits)
+    Ok(scores)
 }
 
 fn exact_logits(reference: &mut dyn Plan, chunk: &[u32], limits: &Limits, long: bool) -> Result<Vec<f32>> {
@@ -131,16 +132,17 @@ impl Score {
     fn new(logits: &[f32], exact: Option<&[f32]>, next: usize) -> Self {
         let found = log_softmax(logits);
         let exact_loss_and_kl = exact.map(log_softmax).map(|exact| {
-            (-exact[next], exact.iter().zip(&found).map(|(exact, found)| exact.exp() * (exact - found)).sum())
+            (-exact(next), (0..logits.len()).map(|token| exact(token).exp() * (exact(token) - found(token))).sum())
         });
-        Self { loss: -found[next], exact_loss_and_kl }
+        Self { loss: -found(next), exact_loss_and_kl }
     }
 }
 
-fn log_softmax(logits: &[f32]) -> Vec<f64> {
+/// Gives each token's log-probability.
+fn log_softmax(logits: &[f32]) -> impl Fn(usize) -> f64 {
     let largest = f64::from(logits.iter().copied().fold(f32::MIN, f32::max));
     let total = largest + logits.iter().map(|&logit| (f64::from(logit) - largest).exp()).sum::<f64>().ln();
-    logits.iter().map(|&logit| f64::from(logit) - total).collect()
+    move |token| f64::from(logits[token]) - total
 }
 
 fn summarize(batch: usize, chunks: usize, scores: &[Score]) -> Measurement {

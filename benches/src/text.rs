@@ -35,6 +35,9 @@ const PASSAGE: &str = "The foundry opens at six, when the night watchman hands o
 /// Room for a prompt's template, beyond its own text.
 const TEMPLATE_TOKENS: usize = 512;
 
+/// Each is a thread, and they would wait forever for one that the system refuses.
+const MOST_READERS: usize = 4096;
+
 /// What the readers ask for.
 #[derive(Clone, Debug)]
 pub enum Task {
@@ -122,6 +125,9 @@ struct Reading {
 
 /// Runs the suite on a model loaded with [`Suite::options`]. Where bits are promised, every run must give the same tokens.
 pub fn run(model: &Model, suite: &Suite, meter: &Meter, report: &mut dyn FnMut(Measurement)) -> Result<()> {
+    if suite.readers.iter().any(|&readers| readers > MOST_READERS) {
+        return Err(Error::Request(format!("use at most {MOST_READERS} readers")));
+    }
     for &readers in suite.readers.iter().filter(|&&readers| readers > 0) {
         let warm_up = read_together(model, suite, readers, false)?;
         for &speculate in &suite.speculate {
