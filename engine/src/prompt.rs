@@ -7,7 +7,7 @@ use castiron_model::ReplyReader;
 
 use crate::{
     ChatOptions, ChatTemplate, Constraint, Message, Result, Tokenizer,
-    scheduler::{Marks, common_len},
+    scheduler::{Marks, StopText, common_len},
 };
 
 /// The tokens that a request starts from, with any [`Constraint`] on what follows. Plain ids convert into one.
@@ -17,6 +17,7 @@ pub struct Prompt {
     pub(crate) constraint: Option<Box<dyn Constraint>>,
     /// Knows how the reply marks its thinking and its calls.
     pub(crate) reader: ReplyReader,
+    pub(crate) stop_text: Option<StopText>,
 }
 
 impl Prompt {
@@ -40,7 +41,7 @@ impl Prompt {
         // Templates often write the opening of the assistant's turn differently once that turn is past.
         let turn = tokens.len().saturating_sub(open.len() - common_len(&open, &closed));
         let reader = template.reader(tokenizer, &tokens, options);
-        Ok(Self { tokens, marks: Marks { shared: shared - shared % PAGE_POSITIONS, turn }, constraint: None, reader })
+        Ok(Self { marks: Marks { shared: shared - shared % PAGE_POSITIONS, turn }, reader, ..tokens.into() })
     }
 
     /// Lets `constraint` say which tokens may follow.
@@ -61,6 +62,7 @@ impl From<Vec<u32>> for Prompt {
             tokens,
             constraint: None,
             reader: ReplyReader::default(),
+            stop_text: None,
         }
     }
 }

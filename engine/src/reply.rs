@@ -56,7 +56,7 @@ pub struct Reply {
 pub struct Events(pub(crate) Reply);
 
 impl Reply {
-    pub(crate) fn start(model: &Model, prompt: Prompt, settings: &Settings) -> Result<Self> {
+    pub(crate) fn start(model: &Model, mut prompt: Prompt, settings: &Settings) -> Result<Self> {
         let stops = &settings.stop;
         if stops.len() > MAX_STOPS || stops.iter().any(|stop| !(1..=MAX_STOP_BYTES).contains(&stop.len())) {
             return Err(Error::Option(format!(
@@ -64,8 +64,17 @@ impl Reply {
             )));
         }
         let reader = prompt.reader.clone().stopping_at(stops);
+        let reader = if settings.grammar.is_some() { reader.for_grammar(model.tokenizer())? } else { reader };
+        if !stops.is_empty() {
+            // The scheduler reads along, so that a reply ends at its stop even while no one reads it.
+            let (mut twin, tokenizer) = (reader.clone(), model.shared_tokenizer().clone());
+            prompt.stop_text = Some(Box::new(move |token| {
+                twin.push(&tokenizer, token);
+                twin.has_stopped()
+            }));
+        }
         Ok(Self {
-            reader: if settings.grammar.is_some() { reader.for_grammar(model.tokenizer())? } else { reader },
+            reader,
             prompt: prompt.tokens.clone(),
             tokens: model.generate_from(prompt, &Settings { stop: Vec::new(), ..settings.clone() })?,
             choices: Vec::new(),
@@ -180,10 +189,7 @@ impl Reply {
         self.choices.push(choice);
         self.top_logprobs.push(self.tokens.top_logprobs().into());
         self.unread.extend(self.reader.push(self.tokens.request.model.tokenizer(), choice.token));
-        if self.reader.has_stopped() {
-            self.has_ended = true;
-            self.canceller().cancel();
-        }
+        self.has_ended = self.reader.has_stopped();
     }
 }
 

@@ -71,7 +71,7 @@ impl Request {
         capacity: usize,
         settings: &Settings,
     ) -> Result<Tokens> {
-        let (Prompt { tokens, constraint, reader, .. }, width) = (prompt, model.info().vocabulary_size);
+        let (Prompt { tokens, constraint, reader, stop_text, .. }, width) = (prompt, model.info().vocabulary_size);
         if !settings.stop.is_empty() {
             return Err(Error::Option("stop strings apply to text, so ask for a reply and not for tokens".into()));
         }
@@ -98,6 +98,7 @@ impl Request {
             sampling,
             shaping: (shaping != Shaping::default()).then(|| shaping.into()),
             stop: if settings.ignore_end { Vec::new() } else { model.tokenizer().end_tokens().into() },
+            stop_text,
             speculates: settings.speculate && masks.is_none(),
         };
         Ok(Tokens::new(

@@ -282,7 +282,9 @@ impl Job {
         if self.shaping().is_some_and(|shaping| shaping.penalizes()) {
             self.shaping_mut()?.count(choice.token);
         }
-        if self.generation()?.stop.contains(&choice.token) || choice.logprob.is_nan() {
+        let Generation { stop, stop_text, .. } = self.generation_mut()?;
+        let mut is_stop = |token| stop.contains(&token) || stop_text.as_mut().is_some_and(|has_met| has_met(token));
+        if choice.logprob.is_nan() || is_stop(choice.token) {
             return Some(Event::Done(Some(Finish::Stop)));
         }
         if self.shaping().is_some_and(|shaping| shaping.mask.is_some()) {
@@ -304,13 +306,16 @@ impl Job {
         if let Goal::Generate(generation) = &self.order.goal { Some(generation) } else { None }
     }
 
+    fn generation_mut(&mut self) -> Option<&mut Generation> {
+        if let Goal::Generate(generation) = &mut self.order.goal { Some(generation) } else { None }
+    }
+
     fn shaping(&self) -> Option<&Arc<Shaping>> {
         self.generation()?.shaping.as_ref()
     }
 
     fn shaping_mut(&mut self) -> Option<&mut Shaping> {
-        let Goal::Generate(generation) = &mut self.order.goal else { return None };
-        generation.shaping.as_mut().map(Arc::make_mut)
+        self.generation_mut()?.shaping.as_mut().map(Arc::make_mut)
     }
 
     /// The first row whose result is wanted and has not come back.

@@ -32,7 +32,7 @@ use castiron_graph::{EXACT_ROWS, Error, Limits, PAGE_POSITIONS, Readback, Result
 use history::History;
 pub(crate) use history::Layers;
 use job::{Job, Mask};
-pub(crate) use order::{Command, Generation, Goal, Marks, Order, Reuse};
+pub(crate) use order::{Command, Generation, Goal, Marks, Order, Reuse, StopText};
 use pool::{Claim, Lease};
 
 use crate::{Finish, events::Event};

@@ -58,6 +58,9 @@ pub(crate) enum Goal {
     Generate(Generation),
 }
 
+/// Is shown each token, and says whether the text has met a stop string.
+pub(crate) type StopText = Box<dyn FnMut(u32) -> bool + Send>;
+
 #[derive(Default)]
 pub(crate) struct Generation {
     /// The most tokens, at least one.
@@ -66,5 +69,6 @@ pub(crate) struct Generation {
     /// It counts the tokens that have come back. If it has a mask, each token waits for a new one.
     pub shaping: Option<Arc<Shaping>>,
     pub stop: Vec<u32>,
+    pub stop_text: Option<StopText>,
     pub speculates: bool,
 }

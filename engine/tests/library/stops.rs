@@ -74,3 +74,16 @@ fn stops_that_cannot_apply_are_refused() {
     }
     assert!(matches!(model.generate(&[1], &stop(vec!["a".into()])), Err(Error::Option(_))));
 }
+
+#[test]
+fn a_reply_that_no_one_reads_ends_at_its_stop() {
+    let model = load(DeviceChoice::Cpu, Options { max_sequences: 1, ..Options::default() });
+    let letter = model.tokenizer().encode("t").unwrap()[0];
+    let settings = Settings { logit_bias: [(letter, 100.0)].into(), speculate: false, ..Settings::greedy(100) };
+    let mut unread = model.reply(vec![1], &Settings { stop: vec!["ttt".into()], ..settings }).unwrap();
+    // The prefix cache shows how far it went.
+    let mut next = model.generate(&[&[1], &[letter; 99][..]].concat(), &Settings::greedy(1)).unwrap();
+    next.next().unwrap().unwrap();
+    assert_eq!(next.reused_tokens(), 4);
+    assert_eq!((unread.text().unwrap().as_str(), unread.finish()), ("", Some(Finish::Stop)));
+}
