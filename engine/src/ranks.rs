@@ -9,6 +9,7 @@ mod leader;
 mod loading;
 mod meeting;
 mod orders;
+mod periodic;
 mod team;
 
 use std::{
@@ -16,7 +17,7 @@ use std::{
     path::Path,
     sync::{Arc, OnceLock},
     thread,
-    time::Duration,
+    time::{Duration, Instant},
 };
 
 use castiron_graph::{Collective, Graph, Plan};
@@ -24,7 +25,9 @@ use castiron_model::ModelFile;
 use leader::Leader;
 use orders::{Order, REST};
 
-use crate::{Device, DeviceChoice, Error, Options, Progress, Result, Stage, cuda, hip, placement::Placed, source};
+use crate::{
+    Device, DeviceChoice, Error, Options, Progress, Result, Stage, cuda, gpus::Gpus, hip, placement::Placed, source,
+};
 
 /// This process's place in a tensor-parallel job, for [`Options::ranks`].
 ///
@@ -128,6 +131,13 @@ impl Ranks {
         self.timeout * Self::LOADING_FACTOR
     }
 
+    /// Why a wait of at most `limit`, begun at `start`, must be given up now, if it must.
+    fn reason_to_give_up(&self, start: Instant, limit: Duration) -> Option<String> {
+        let (rank, advice) = (self.rank, "see their errors, or allow a longer timeout");
+        let late = || format!("a rank is lost: rank {rank} waited {limit:?} for the others; {advice}");
+        self.alarm.get().cloned().or_else(|| (start.elapsed() > limit).then(late))
+    }
+
     /// The local rank's entry in a list of devices. A lone device is the first of a row, unless its driver sees no other,
     /// as when a launcher shows each rank only its own.
     fn device(&self, options: &Options) -> Result<DeviceChoice> {
@@ -137,19 +147,15 @@ impl Ranks {
             let short = || Error::Option(format!("the list of devices has no entry for local rank {local}"));
             return listed.nth(local).copied().ok_or_else(short);
         }
-        let count = |gpus: Option<crate::gpus::Gpus>| gpus.and_then(|gpus| gpus.found.ok()).map_or(0, |all| all.len());
-        let own = |first: usize, count: usize| if count == 1 { first } else { first.saturating_add(local) };
+        let count = |gpus: Option<Gpus>| gpus.and_then(|gpus| gpus.found.ok()).map_or(0, |found| found.len());
+        let own = |first: usize, gpus| if count(gpus) == 1 { first } else { first.saturating_add(local) };
         Ok(match options.device {
-            DeviceChoice::Cuda(first) => DeviceChoice::Cuda(own(first, count(cuda::gpus()))),
-            DeviceChoice::Hip(first) => DeviceChoice::Hip(own(first, count(hip::gpus()))),
-            DeviceChoice::Auto if !matches!(self.link, Link::Given(_)) => match count(cuda::gpus()) {
-                0 => match count(hip::gpus()) {
-                    0 => DeviceChoice::Cpu,
-                    count => DeviceChoice::Hip(own(0, count)),
-                },
-                count => DeviceChoice::Cuda(own(0, count)),
-            },
-            _ => DeviceChoice::Cpu,
+            DeviceChoice::Cuda(first) => DeviceChoice::Cuda(own(first, cuda::gpus())),
+            DeviceChoice::Hip(first) => DeviceChoice::Hip(own(first, hip::gpus())),
+            DeviceChoice::Auto if matches!(self.link, Link::Given(_)) => DeviceChoice::Cpu,
+            DeviceChoice::Auto if count(cuda::gpus()) > 0 => DeviceChoice::Cuda(own(0, cuda::gpus())),
+            DeviceChoice::Auto if count(hip::gpus()) > 0 => DeviceChoice::Hip(own(0, hip::gpus())),
+            DeviceChoice::Auto | DeviceChoice::Cpu => DeviceChoice::Cpu,
         })
     }
 }
@@ -169,6 +175,7 @@ pub fn follow(
     let progress = |done, total| report(Progress { stage: Stage::Load, done, total });
     let (graph, device) = (source::graph_of(&file, options)?, Device::open(&own_options(options)?)?);
     let (_, mut member) = loading::load(ranks, &file, &graph, &device, options, &progress)?;
+    file.release();
     loop {
         match member.team.exchange::<Option<Order>>(&None)?.swap_remove(0) {
             Some(Order::Run(step)) => _ = member.team.run(|| member.plan.run(&step.into()))?,
@@ -184,6 +191,7 @@ pub fn follow(
 /// The options with this rank's device alone, if there are ranks.
 pub(crate) fn own_options(options: &Options) -> Result<Options> {
     let Some(ranks) = &options.ranks else { return Ok(options.clone()) };
+    ranks.check()?;
     Ok(Options { device: ranks.device(options)?, more_devices: Vec::new(), ..options.clone() })
 }
 
@@ -202,9 +210,4 @@ pub(crate) fn lead(
     let (placed, member) = loading::load(ranks, file, graph, device, options, progress)?;
     let leader = Leader::start(member, graph, &placed.limits)?;
     Ok((placed, Box::new(leader)))
-}
-
-fn spawn(name: &str, work: impl FnOnce() + Send + 'static) -> Result<thread::JoinHandle<()>> {
-    let thread = thread::Builder::new().name(name.into()).spawn(work);
-    thread.map_err(|cause| Error::Io { action: "start a thread".into(), cause })
 }

@@ -3,11 +3,8 @@
 use std::{
     collections::VecDeque,
     mem,
-    sync::{
-        Arc, Mutex, MutexGuard, PoisonError,
-        mpsc::{self, RecvTimeoutError},
-    },
-    thread::JoinHandle,
+    ops::ControlFlow,
+    sync::{Arc, Mutex, MutexGuard, PoisonError},
     time::{Duration, Instant},
 };
 
@@ -15,7 +12,7 @@ use castiron_graph::{Choice, Error, Graph, Limits, Plan, Result, Signature, Step
 
 use super::{
     orders::{Order, REST, SharedStep},
-    spawn,
+    periodic::Periodic,
     team::Member,
 };
 
@@ -25,8 +22,8 @@ const IDLE_AFTER: Duration = Duration::from_millis(100);
 /// Dropping it ends the other ranks.
 pub(super) struct Leader {
     lead: Arc<Mutex<Lead>>,
-    /// Gives orders while there are no steps, so that silence always means a lost rank. Dropping the sender ends it.
-    heartbeat: Option<(mpsc::Sender<()>, JoinHandle<()>)>,
+    /// Gives orders while there are no steps, so that silence always means a lost rank.
+    heartbeat: Option<Periodic>,
 }
 
 /// A step runs to its end before the next order is given, so that all ranks use the collective in one sequence.
@@ -53,18 +50,16 @@ impl Leader {
             choices: Vec::new(),
             last_busy: Instant::now(),
         }));
-        let (shared, (stop, stopped)) = (lead.clone(), mpsc::channel());
-        let thread = spawn("castiron-beat", move || {
-            while stopped.recv_timeout(REST) == Err(RecvTimeoutError::Timeout) {
-                let Ok(mut lead) = shared.try_lock() else { continue };
-                if lead.last_busy.elapsed() > IDLE_AFTER
-                    && let Err(error) = lead.order(Order::Rest)
-                {
-                    return tracing::warn!(%error, "the ranks have stopped");
-                }
+        let shared = lead.clone();
+        let heartbeat = Periodic::start("castiron-beat", REST, move || {
+            let idle = shared.try_lock().ok().filter(|lead| lead.last_busy.elapsed() > IDLE_AFTER);
+            if let Some(Err(error)) = idle.map(|mut lead| lead.order(Order::Rest)) {
+                tracing::warn!(%error, "the ranks have stopped");
+                return ControlFlow::Break(());
             }
+            ControlFlow::Continue(())
         })?;
-        Ok(Self { lead, heartbeat: Some((stop, thread)) })
+        Ok(Self { lead, heartbeat: Some(heartbeat) })
     }
 
     fn lead(&self) -> MutexGuard<'_, Lead> {
@@ -126,10 +121,7 @@ impl Plan for Leader {
 
 impl Drop for Leader {
     fn drop(&mut self) {
-        if let Some((stop, thread)) = self.heartbeat.take() {
-            drop(stop);
-            let _ = thread.join();
-        }
+        self.heartbeat = None;
         let mut lead = self.lead();
         if lead.order(Order::End).is_ok() {
             lead.member.team.dismiss();

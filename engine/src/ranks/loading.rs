@@ -11,7 +11,7 @@ use super::{
     Link, Ranks,
     identity::Identity,
     meeting,
-    team::{Member, Team, silence},
+    team::{Member, Team},
 };
 use crate::{
     Device, DeviceChoice, Error, Options, Result, cuda, hip,
@@ -37,7 +37,6 @@ pub(super) fn load(
     options: &Options,
     progress: Progress,
 ) -> Result<(Placed, Member)> {
-    ranks.check()?;
     let sharding = Sharding::new(graph, ranks.size)?;
     let (identity, options) = (Identity::of(&file.info().name, graph)?, super::own_options(options)?);
     let mut team = join(ranks, device.id(), &options)?;
@@ -64,11 +63,7 @@ fn join(ranks: &Ranks, device: DeviceChoice, options: &Options) -> Result<Team> 
     };
     let (start, limit) = (Instant::now(), ranks.loading_timeout());
     let id = meeting::share_id(ranks, start + limit, || nccl.unique_id())?;
-    let go_on = || {
-        let reason =
-            ranks.alarm.get().cloned().or_else(|| (start.elapsed() > limit).then(|| silence(ranks.rank, limit)));
-        reason.map_or(Ok(()), |reason| Err(castiron_graph::Error::Ranks(reason)))
-    };
+    let go_on = || ranks.reason_to_give_up(start, limit).map_or(Ok(()), |why| Err(castiron_graph::Error::Ranks(why)));
     let communicator = Arc::new(Communicator::join(nccl, driver, id, (ranks.rank, ranks.size), go_on)?);
     let team = Team::watch(communicator.clone() as Arc<dyn Collective>, ranks)?;
     team.run(|| communicator.warm_up())?;

@@ -1,18 +1,15 @@
 //! The other ranks, with a deadline on every wait for them.
 
 use std::{
-    sync::{
-        Arc, Mutex, PoisonError,
-        mpsc::{self, RecvTimeoutError},
-    },
-    thread::JoinHandle,
+    ops::ControlFlow,
+    sync::{Arc, Mutex, PoisonError},
     time::{Duration, Instant},
 };
 
 use castiron_graph::{Collective, Error, Plan, Result};
 use serde::{Serialize, de::DeserializeOwned};
 
-use super::{Ranks, spawn};
+use super::{Ranks, periodic::Periodic};
 
 /// How often the watchdog looks.
 const POLL: Duration = Duration::from_millis(20);
@@ -32,26 +29,27 @@ pub(super) struct Team {
     pub timeout: Duration,
     /// When the wait in hand began, and how long it may take.
     waiting: Arc<Mutex<Option<(Instant, Duration)>>>,
-    /// Dropping the sender ends the thread.
-    watchdog: Option<(mpsc::Sender<()>, JoinHandle<()>)>,
+    /// Absent once the team is dismissed.
+    watchdog: Option<Periodic>,
 }
 
 impl Team {
     /// Its timeout is that of loading.
     pub fn watch(collective: Arc<dyn Collective>, ranks: &Ranks) -> crate::Result<Self> {
-        let (waiting, (stop, stopped)) = (Arc::<Mutex<Option<(Instant, Duration)>>>::default(), mpsc::channel());
-        let (watched, wait, alarm) = (collective.clone(), waiting.clone(), ranks.alarm.clone());
-        let thread = spawn("castiron-watch", move || {
-            while stopped.recv_timeout(POLL) == Err(RecvTimeoutError::Timeout) {
-                let Some((start, limit)) = *wait.lock().unwrap_or_else(PoisonError::into_inner) else { continue };
-                let broken = || watched.check().err().map(|error| error.to_string());
-                let late = || (start.elapsed() > limit).then(|| silence(watched.rank(), limit));
-                if let Some(reason) = alarm.get().cloned().or_else(broken).or_else(late) {
-                    return watched.abort(&reason);
+        let waiting = Arc::new(Mutex::new(None));
+        let (watched, wait, own) = (collective.clone(), waiting.clone(), ranks.clone());
+        let watchdog = Periodic::start("castiron-watch", POLL, move || {
+            let wait = *wait.lock().unwrap_or_else(PoisonError::into_inner);
+            let broken = || watched.check().err().map(|error| error.to_string());
+            match wait.and_then(|(start, limit)| own.reason_to_give_up(start, limit).or_else(broken)) {
+                Some(reason) => {
+                    watched.abort(&reason);
+                    ControlFlow::Break(())
                 }
+                None => ControlFlow::Continue(()),
             }
         })?;
-        Ok(Self { collective, timeout: ranks.loading_timeout(), waiting, watchdog: Some((stop, thread)) })
+        Ok(Self { collective, timeout: ranks.loading_timeout(), waiting, watchdog: Some(watchdog) })
     }
 
     /// Does work that makes sums. Those that an abort cut short look complete, so its result is then thrown away.
@@ -80,10 +78,7 @@ impl Team {
 
     /// Ends the job in good order, once every rank knows.
     pub fn dismiss(&mut self) {
-        if let Some((stop, thread)) = self.watchdog.take() {
-            drop(stop);
-            let _ = thread.join();
-        }
+        self.watchdog = None;
     }
 
     /// For work that fails alike on every rank, or else ends the job. Aborting could lose the message that says why.
@@ -101,10 +96,5 @@ impl Drop for Team {
         if self.watchdog.is_some() {
             self.collective.abort(&format!("rank {} has left the job", self.collective.rank()));
         }
-        self.dismiss();
     }
-}
-
-pub(super) fn silence(rank: usize, waited: Duration) -> String {
-    format!("a rank is lost: rank {rank} waited {waited:?} for the others; see their errors, or allow a longer timeout")
 }
