@@ -5,7 +5,7 @@ mod library;
 use std::{
     ffi::c_int,
     fmt, mem, slice,
-    sync::{Arc, Mutex, OnceLock, PoisonError, RwLock, mpsc},
+    sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError, RwLock, mpsc},
     thread,
     time::{Duration, Instant},
 };
@@ -27,6 +27,7 @@ const POLL: Duration = Duration::from_millis(10);
 const PATIENCE_FOR_CALLS: Duration = Duration::from_secs(1);
 /// How long dropping waits for the library to let go of the communicator.
 const PATIENCE_FOR_RELEASE: Duration = Duration::from_secs(5);
+const NOT_DROPPED: &str = "only dropping takes the staging away";
 
 /// One GPU's place among the ranks. Drop it after the plans that use it: NCCL waits for their recordings to be gone.
 pub struct Communicator {
@@ -97,13 +98,16 @@ impl Communicator {
     /// NCCL connects and allocates when it first uses an algorithm. This has it do so now, and not in a step.
     pub fn warm_up(&self) -> Result<()> {
         let bytes = WARM_UP_COUNTS[WARM_UP_COUNTS.len() - 1] * size_of::<f32>();
-        let (memory, stream) = (self.driver.allocate(bytes)?, self.driver.stream()?);
-        self.driver.fill(&stream, &memory, bytes, 0)?;
-        for count in WARM_UP_COUNTS {
-            // SAFETY: the memory holds the largest count, and is dropped after the stream.
-            unsafe { self.sum_on_device(stream.raw(), memory.raw(), memory.raw(), count) }?;
-        }
-        self.driver.finish(&stream)
+        let (memory, staging) = (self.driver.allocate(bytes)?, self.staging());
+        let stream = &staging.as_ref().expect(NOT_DROPPED).stream;
+        self.driver.fill(stream, &memory, bytes, 0)?;
+        // SAFETY: the memory holds the largest count, and is kept until the stream has finished.
+        let sum = |count| unsafe { self.sum_on_device(stream.raw(), memory.raw(), memory.raw(), count) };
+        WARM_UP_COUNTS.into_iter().try_for_each(sum).and(self.driver.finish(stream))
+    }
+
+    fn staging(&self) -> MutexGuard<'_, Option<Staging>> {
+        self.staging.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     fn call(&self, function: &str, call: impl FnOnce() -> c_int) -> Result<()> {
@@ -115,8 +119,8 @@ impl Communicator {
 
     /// Appends `bytes` from each rank to its message. This rank's are `own`, and then padding.
     fn gather_round(&self, own: &[u8], bytes: usize, messages: &mut [Vec<u8>]) -> Result<()> {
-        let staging = self.staging.lock().unwrap_or_else(PoisonError::into_inner);
-        let Staging { stream, done, host, device } = staging.as_ref().expect("the communicator is not being dropped");
+        let staging = self.staging();
+        let Staging { stream, done, host, device } = staging.as_ref().expect(NOT_DROPPED);
         let (place, all) = (self.rank * bytes, self.size * bytes);
         // SAFETY: both buffers have room for `ROUND_BYTES` of each rank, and the last round has been waited for. NCCL
         // gathers in place when a rank's part lies where it belongs in the result.
