@@ -130,12 +130,15 @@ struct Score {
 
 impl Score {
     fn new(logits: &[f32], exact: Option<&[f32]>, next: usize) -> Self {
-        let found = log_softmax(logits);
-        let exact_loss_and_kl = exact.map(log_softmax).map(|exact| {
-            (-exact(next), (0..logits.len()).map(|token| exact(token).exp() * (exact(token) - found(token))).sum())
-        });
-        Self { loss: -found(next), exact_loss_and_kl }
+        let loss = |logits| -log_softmax(logits)(next);
+        Self { loss: loss(logits), exact_loss_and_kl: exact.map(|exact| (loss(exact), divergence(exact, logits))) }
     }
+}
+
+/// The KL divergence of one row of logits from the exact one.
+pub fn divergence(exact: &[f32], found: &[f32]) -> f64 {
+    let (tokens, exact, found) = (0..exact.len(), log_softmax(exact), log_softmax(found));
+    tokens.map(|token| exact(token).exp() * (exact(token) - found(token))).sum()
 }
 
 /// Gives each token's log-probability.
