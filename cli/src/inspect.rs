@@ -90,9 +90,13 @@ fn list_memory(model: &Inspection, cache_type: impl Display, free: u64) {
     row(format_args!("cache, {cache_type}"), size(memory.cache));
     row("total", size(memory.total()) + ", and a step's working memory");
     row("free", size(free));
-    if model.placement.shares.len() > 1 {
-        terminal::line("\nplacement");
-        model.placement.shares.iter().for_each(terminal::line);
+    match &model.placement {
+        None => terminal::line("\nit does not fit in this machine's memory"),
+        Some(placement) if placement.shares.len() > 1 => {
+            terminal::line("\nplacement");
+            placement.shares.iter().for_each(terminal::line);
+        }
+        Some(_) => (),
     }
 }
 
@@ -133,7 +137,7 @@ fn summary(model: &Inspection, cache_type: impl Display, free: u64) -> Value {
         let name = share.weight_type.to_string();
         json!({"type": name, "tensors": share.tensors, "parameters": share.parameters, "bytes": share.bytes})
     });
-    let placement = model.placement.shares.iter().map(|share| {
+    let placement = model.placement.iter().flat_map(|placement| &placement.shares).map(|share| {
         json!({"device": share.device.to_string(), "weights": share.weights, "cache": share.cache, "layers": share.layers})
     });
     json!({

@@ -2,11 +2,11 @@
 
 use std::{path::Path, sync::Arc};
 
-use castiron_graph::{Attention, DeltaShape, Limits};
+use castiron_graph::{Attention, DeltaShape, Error::OutOfMemory, Limits};
 
 use crate::{
-    Device, MemoryNeeded, ModelInfo, Options, Placement, Progress, Result, SamplingDefaults,
-    placement::{self, Placed},
+    Device, Error, MemoryNeeded, ModelInfo, Options, Placement, Progress, Result, SamplingDefaults, placement,
+    sizing::{self, Room},
     source,
 };
 
@@ -28,8 +28,8 @@ pub struct Inspection {
     pub context: usize,
     /// What one sequence of that length takes.
     pub memory: MemoryNeeded,
-    /// What each device would hold.
-    pub placement: Placement,
+    /// What each device would hold, unless they have no room for it even together.
+    pub placement: Option<Placement>,
 }
 
 /// Describes a model named as for [`Model::load`](crate::Model::load), as it would run with these options. No matrix
@@ -41,8 +41,13 @@ pub fn inspect(
 ) -> Result<Inspection> {
     let file = source::open(model.as_ref(), Arc::new(report))?;
     let (graph, info, device) = (source::graph_of(&file, options)?, file.info().clone(), Device::open(options)?);
-    let Placed { limits: Limits { context, .. }, placement, .. } =
-        placement::place(&graph, &device, info.trained_context, options)?;
+    let (Limits { context, .. }, placement) = match placement::place(&graph, &device, info.trained_context, options) {
+        Ok(placed) => (placed.limits, Some(placed.placement)),
+        Err(Error::Backend(OutOfMemory { .. })) => {
+            (sizing::limits(options, &Room::on(&device, &graph, info.trained_context, options)?)?, None)
+        }
+        Err(error) => return Err(error),
+    };
     Ok(Inspection {
         info,
         attentions: graph.values().filter_map(|(value, _)| graph.attention_shape(value)).collect(),

@@ -74,7 +74,14 @@ pub(crate) fn place(graph: &Graph, first: &Device, trained_context: usize, optio
         let cpu = Device::open(&Options { device: DeviceChoice::Cpu, ..options.clone() })?;
         // Each step of a prompt carries the weights over the bus once, however many rows it has.
         let room = Room { spare_bytes: 0, default_batch: sizing::largest_batch(graph), ..room(&devices)? };
+        let installed = cpu.backend().memory()?.total;
         placed = attempt(&devices, room, Some(cpu))?;
+        // The system would grant the parts one by one, and then end the process.
+        let on_cpu =
+            placed.iter().flat_map(|placed| &placed.placement.shares).find(|share| share.device == DeviceChoice::Cpu);
+        if let Some(share) = on_cpu.filter(|share| share.weights > installed) {
+            return Err(graph::Error::OutOfMemory { needed: share.weights, free: installed }.into());
+        }
     }
     Ok(placed.expect("the last attempt places it or fails"))
 }

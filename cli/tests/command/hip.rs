@@ -45,8 +45,8 @@ fn a_simulated_gpu_generates_the_tokens_of_the_cpu() {
 fn short_by(bytes: u64, model: &str) -> Option<String> {
     let spills = |&cap: &u64| {
         let command = simulated("gfx1030", &format!("inspect {model} -c 128 --json --device hip --gpu-memory {cap}B"));
-        let report = serde_json::from_slice::<Value>(&command.unwrap().output().unwrap().stdout);
-        report.map_or(true, |report| report["placement"][1]["device"] == "cpu")
+        let report: Value = serde_json::from_str(&succeed(&mut command.unwrap()).0).unwrap();
+        report["placement"].as_array().unwrap().len() != 1
     };
     simulated("gfx1030", "devices")?;
     let caps = Vec::from_iter((0..1 << 28).step_by(1 << 12));

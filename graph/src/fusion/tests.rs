@@ -23,6 +23,7 @@ fn describe(graph: &Graph, accepts: Accepts) -> Vec<String> {
         Stage::NormSum(NormSumStage { branch, factor, .. }) => {
             words(&[(true, "norm sum"), (matches!(branch, Branch::Two(_)), " of two"), (*factor != 1.0, " scaled")])
         }
+        Stage::Guest(_) => "guest".into(),
         Stage::Single(value) => format!("{:?}", graph.node(*value).op).split('(').next().unwrap().into(),
     };
     fuse(graph, accepts).iter().map(stage).collect()
