@@ -241,7 +241,9 @@ impl GpuPlan {
 
 impl Plan for GpuPlan {
     fn submit(&mut self, step: &Step) -> Result<()> {
-        self.queue(step, self.check(step, STEPS_IN_FLIGHT - 1)?, true)
+        let size = self.check(step, STEPS_IN_FLIGHT - 1)?;
+        // What a failed step has launched must not read its mailbox while the next step writes there.
+        self.queue(step, size, true).inspect_err(|_| _ = self.driver.finish(&self.stream))
     }
 
     fn wait(&mut self) -> Result<StepOutput> {
