@@ -45,7 +45,7 @@ struct Request {
 }
 
 #[derive(Deserialize)]
-#[serde(untagged, expecting = "`stop` must be a string or a list of strings")]
+#[serde(untagged, expecting = "expected a string or a list of strings")]
 enum Stop {
     One(String),
     Many(Vec<String>),
@@ -73,7 +73,7 @@ impl Batch {
     pub fn lines(&self) -> impl Iterator<Item = (usize, &str)> {
         // Files that were joined have a byte-order mark at each seam.
         (1..)
-            .zip(self.text.lines().map(|line| line.trim_start_matches('\u{feff}')))
+            .zip(text_file::lines(&self.text).map(|line| line.trim_start_matches('\u{feff}')))
             .filter(|(_, line)| !line.trim().is_empty())
     }
 
@@ -121,7 +121,7 @@ impl Batch {
         let mut result = Map::from_iter([("line".into(), number.into())]);
         let summary = self.parse(line).and_then(|mut fields| {
             result.extend(fields.remove_entry("id"));
-            serde_json::from_value::<Request>(fields.into())?.run(runner)
+            Request::new(fields)?.run(runner)
         });
         if let Value::Object(fields) = summary.unwrap_or_else(|error| json!({"error": error.to_string()})) {
             result.extend(fields);
@@ -141,6 +141,14 @@ impl Batch {
 }
 
 impl Request {
+    fn new(fields: Map<String, Value>) -> Result<Self> {
+        Self::deserialize(&fields).map_err(|error| {
+            // serde's message does not say which key it is about.
+            let is_wrong = |(key, value): &(&String, &Value)| Self::deserialize(json!({*key: value})).is_err();
+            fields.iter().find(is_wrong).map_or(error.to_string(), |(key, _)| format!("`{key}`: {error}")).into()
+        })
+    }
+
     fn run(self, runner: &Runner) -> Result<Value> {
         let (prompt, messages) = (self.prompt.as_deref(), self.messages.unwrap_or_default());
         if let Some(key) = self.unknown.keys().next() {

@@ -85,12 +85,12 @@ fn schema(path: &Path) -> Result<Value> {
 
 fn lark(path: &Path) -> Result<String> {
     let source = text_file::read(path)?;
-    if source.lines().any(|line| line.split_whitespace().take(2).eq(["root", "::="])) {
+    if text_file::lines(&source).any(|line| line.split_whitespace().take(2).eq(["root", "::="])) {
         return Err(format!(
             "{}: this is GBNF; convert it to Lark, as llguidance's gbnf_to_lark.py does",
             path.display()
         )
         .into());
     }
-    Ok(source.lines().flat_map(|line| [line, "\n"]).collect())
+    Ok(text_file::lines(&source).flat_map(|line| [line, "\n"]).collect())
 }

@@ -67,9 +67,9 @@ impl ChatArgs {
             (None, None) if self.messages.is_some() || terminal::input_is_typed() => None,
             (None, None) => Some(text_file::standard_input()?).filter(|text| !text.is_empty()),
         };
-        if text.as_ref().is_some_and(|text| text.contains("\r\n")) {
+        if text.as_ref().is_some_and(|text| text.contains('\r')) {
             terminal::note(
-                "note: the text has Windows line ends, which are kept, and make other tokens than line feeds",
+                "note: the text has carriage returns, as from Windows; they are kept, and change its tokens",
             );
         }
         Ok(text)
@@ -103,6 +103,10 @@ impl Chat {
     /// Whether there is nothing to answer.
     pub fn is_empty(&self) -> bool {
         self.messages.len() == usize::from(self.has_system)
+    }
+
+    pub fn has_template(&self) -> bool {
+        self.template.is_some()
     }
 
     /// The template that takes the place of the model's own, if any.

@@ -35,10 +35,15 @@ pub fn standard_input() -> Result<String> {
 }
 
 /// The next line of standard input, without its end.
-pub fn line() -> Result<Option<String>> {
+pub fn next_line() -> Result<Option<String>> {
     let name = "a line of standard input";
     let bytes = limited(name, MAX_TEXT_BYTES, |most, bytes| io::stdin().lock().take(most).read_until(b'\n', bytes))?;
     Ok(decode(STANDARD_INPUT, &bytes)?.lines().next().map(String::from))
+}
+
+/// Its lines, whether they end with a line feed, a carriage return or both.
+pub fn lines(text: &str) -> impl Iterator<Item = &str> {
+    text.lines().flat_map(|line| line.split('\r'))
 }
 
 /// `read` is given one byte more than the limit, since a stream may never end.

@@ -42,15 +42,16 @@ pub fn main(args: Args) -> Result {
             return Err(NO_TEXT.into());
         }
         let vocabulary = open()?;
-        let tokenizer = vocabulary.tokenizer()?;
-        let template = match chat.template(&tokenizer)? {
+        // Building it takes most of the time, and the text of the model's own template needs none.
+        let tokenizer = (!args.text || chat.has_template()).then(|| vocabulary.tokenizer()).transpose()?;
+        let template = match tokenizer.as_ref().map_or(Ok(None), |tokenizer| chat.template(tokenizer))? {
             Some(template) => template,
             None => vocabulary.chat_template()?.ok_or(NO_TEMPLATE)?,
         };
-        if args.text {
+        let Some(tokenizer) = tokenizer.filter(|_| !args.text) else {
             terminal::verbatim(&template.render(&chat.messages, &chat.options)?);
             return Ok(());
-        }
+        };
         template.encode(&tokenizer, &chat.messages, &chat.options)?
     } else {
         // An empty stream is a text like any other.

@@ -20,9 +20,13 @@ pub(crate) const TENSORS: Limit = Limit { most: 1 << 19, of: "tensors" };
 pub(crate) const TOKEN: Limit = Limit { most: 1 << 12, of: "bytes in a token" };
 /// The tokens that are picked out of a text whole.
 pub(crate) const ADDED_TOKENS: Limit = Limit { most: 1 << 16, of: "added tokens" };
+/// A text is searched for each length that they have.
+pub(crate) const ADDED_TOKEN: Limit = Limit { most: 1 << 9, of: "bytes in an added token" };
 /// Merges are derived from such a token in the square of its length.
 pub(crate) const SCORED_TOKEN: Limit = Limit { most: 1 << 9, of: "bytes in a token without merges" };
 pub(crate) const DERIVED_MERGES: Limit = Limit { most: 64 * MIB, of: "bytes of merges that follow from its scores" };
+pub(crate) const TOKENIZER_STAGE: Limit =
+    Limit { most: 16 << 10, of: "bytes in a normalizer, a pre-tokenizer or a post-processor" };
 pub(crate) const TOKENIZER_STEPS: Limit = Limit { most: 32, of: "steps in its pre-tokenizer" };
 pub(crate) const GROWTH: Limit = Limit { most: 256, of: "bytes that its normalizer may make of one" };
 
@@ -39,5 +43,10 @@ impl Limit {
             return Ok(count);
         }
         Err(Error::malformed(path, format!("it is past the limit of {} {}", self.most, self.of)))
+    }
+
+    /// Checks the bytes of each text.
+    pub fn check_each(self, path: &Path, texts: impl Iterator<Item = impl AsRef<str>>) -> Result<()> {
+        self.check(path, texts.map(|text| text.as_ref().len()).max().unwrap_or(0)).map(drop)
     }
 }

@@ -87,7 +87,7 @@ impl Input {
 
     pub fn line(&mut self, prompt: &str) -> Result<Typed> {
         if !terminal::input_is_typed() {
-            return Ok(text_file::line()?.map_or(Typed::End, Typed::Text));
+            return Ok(text_file::next_line()?.map_or(Typed::End, Typed::Text));
         }
         match self.editor.readline(prompt) {
             Ok(line) => Ok(Typed::Text(line)),

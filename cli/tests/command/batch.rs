@@ -28,24 +28,25 @@ fn results_are_those_of_single_runs_in_the_order_of_the_file() {
 #[test]
 fn a_bad_line_is_reported_in_its_place() {
     let long = json!({"prompt": "é".repeat(200)}).to_string();
-    let lines: [(&[u8], &str); 8] = [
+    let lines: [(&[u8], &str); 9] = [
         (b"{\"prompt\": \"a\"", "not a JSON object"),
         (b"\"a\"", "not a JSON object"),
         (b"{\"prompt\": \"caf\xe9\"}", "UTF-8"),
         (b"{\"id\": 1}", "neither"),
         (b"{\"prompt\": \"a\", \"n\": 2}", "\"n\" is unknown"),
         (b"{\"prompt\": \"a\", \"top_p\": 2}", "top"),
+        (b"{\"prompt\": \"a\", \"top_k\": 2.0}", "`top_k`: invalid type"),
         (long.as_bytes(), "context holds 100"),
         (b"{\"prompt\": \"a\"}", ""),
     ];
-    let batch = file(lines.map(|(line, _)| line).join(&b'\n'));
+    let batch = file(lines.map(|(line, _)| line).join(&b'\r'));
     let Output { status, stdout, stderr } = greedy("-c 100 --batch").arg(batch.path()).output().unwrap();
     let found: Vec<Value> = serde_json::Deserializer::from_slice(&stdout).into_iter().map(Result::unwrap).collect();
     assert_eq!((status.code(), found.len()), (Some(1), lines.len()));
     for ((_, part), result) in lines.iter().zip(found) {
         assert!(result[if part.is_empty() { "text" } else { "error" }].as_str().unwrap().contains(part), "{result}");
     }
-    assert!(String::from_utf8(stderr).unwrap().contains("7 of 8 requests failed"));
+    assert!(String::from_utf8(stderr).unwrap().contains("8 of 9 requests failed"));
 }
 
 #[test]

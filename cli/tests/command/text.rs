@@ -137,5 +137,5 @@ fn a_prompt_keeps_windows_line_ends_and_says_so() {
     let [plain, wide, marked] = as_saved("the\niron").map(|text| succeed(tokenize("--file").arg(text.path())));
     assert_eq!((&wide, &plain.1[..]), (&marked, ""));
     assert_eq!(wide.0, succeed(tokenize("").arg("the\r\niron\r\n\r\n")).0);
-    assert!(wide.1.contains("Windows line ends"), "{}", wide.1);
+    assert!(wide.1.contains("carriage returns"), "{}", wide.1);
 }

@@ -6,7 +6,8 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 
 use super::{
-    folder::{self, FILE, steps},
+    document::{Document, Merge, steps},
+    folder::{self, FILE},
     keys::{self, BYTE, CONTROL, NORMAL, UNKNOWN, UNUSED, USER_DEFINED},
     names,
     pre_tokenizers::{DIGIT, Family},
@@ -31,7 +32,6 @@ struct Definition<'a> {
 struct Model<'a> {
     #[serde(borrow)]
     vocab: HashMap<&'a str, u32>,
-    merges: Vec<(&'a str, &'a str)>,
 }
 
 #[derive(Deserialize)]
@@ -46,8 +46,8 @@ struct Added<'a> {
 /// The keys, with the vocabulary padded to the model's `vocabulary_size`.
 pub(crate) fn export(folder: &Folder, vocabulary_size: usize) -> Result<Vec<(String, Field)>> {
     let path = folder.path.join(FILE);
-    let document = folder::read_document(&path)?;
-    let parts = folder::assemble(folder, &document)?;
+    let parts = folder::read(folder)?;
+    let Document { value: document, merges } = Document::read(&path)?;
     let definition = Definition::deserialize(&document).map_err(|error| Error::malformed(&path, error))?;
     let id_of = |text: &str| parts.pipeline.token_to_id(text);
     let byte_level = document["model"]["byte_level"] == true;
@@ -61,10 +61,10 @@ pub(crate) fn export(folder: &Folder, vocabulary_size: usize) -> Result<Vec<(Str
         byte_level_scheme(&path, &document)?
     } else {
         let mut fields = sentencepiece_scheme(&path, &document)?;
-        fields.push((keys::SCORES, definition.scores(vocabulary_size).into()));
+        fields.push((keys::SCORES, definition.scores(&merges, vocabulary_size).into()));
         fields
     };
-    let merges = definition.model.merges.iter().map(|(left, right)| format!("{left} {right}"));
+    let merges = merges.iter().map(|Merge(left, right)| format!("{left} {right}"));
     fields.extend([
         (keys::MERGES, Vec::from_iter(merges).into()),
         (keys::TYPES, kinds.into()),
@@ -135,9 +135,9 @@ impl Definition<'_> {
     }
 
     /// llama.cpp joins the pair that makes the best-scored token, so a token scores as its first merge ranks.
-    fn scores(&self, count: usize) -> Vec<f32> {
+    fn scores(&self, merges: &[Merge], count: usize) -> Vec<f32> {
         let mut scores = vec![-1e9; count];
-        for (rank, (left, right)) in self.model.merges.iter().enumerate().rev() {
+        for (rank, Merge(left, right)) in merges.iter().enumerate().rev() {
             if let Some(&id) = self.model.vocab.get(&*format!("{left}{right}")) {
                 scores[id as usize] = -(rank as f32);
             }

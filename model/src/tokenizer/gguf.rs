@@ -168,10 +168,11 @@ impl Token<'_> {
 
 fn read_tokens(file: &Gguf) -> Result<Vec<Token<'_>>> {
     let (path, texts) = (file.metadata.path(), file.strings(TOKENS)?);
-    limits::TOKEN.check(path, texts.iter().map(|text| text.len()).max().unwrap_or(0))?;
+    limits::TOKEN.check_each(path, texts.iter())?;
     let kinds = if file.metadata.has(TYPES) { per_token(file, TYPES, texts.len())? } else { vec![NORMAL; texts.len()] };
-    limits::ADDED_TOKENS
-        .check(path, kinds.iter().filter(|kind| [CONTROL, UNKNOWN, USER_DEFINED].contains(kind)).count())?;
+    let added = texts.iter().zip(&kinds).filter(|(_, kind)| [CONTROL, UNKNOWN, USER_DEFINED].contains(kind));
+    limits::ADDED_TOKENS.check(path, added.clone().count())?;
+    limits::ADDED_TOKEN.check_each(path, added.map(|(text, _)| text))?;
     Ok((0..).zip(texts).zip(kinds).map(|((id, text), kind)| Token { id, text, kind, strips: [false; 2] }).collect())
 }
 

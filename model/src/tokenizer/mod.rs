@@ -1,6 +1,7 @@
 //! Text to token ids and back.
 
 mod decoder;
+mod document;
 mod export;
 mod folder;
 mod gguf;

@@ -53,11 +53,12 @@ fn a_folders_files() {
 fn a_tokenizers_definition() {
     let tenfold = json!({"type": "Replace", "pattern": {"String": "a"}, "content": "a".repeat(10)});
     let digits = json!({"type": "Digits", "individual_digits": true});
-    let cases: [(&str, Value, &str); 4] = [
+    let cases: [(&str, Value, &str); 5] = [
         ("/normalizer", json!({"type": "Sequence", "normalizers": vec![tenfold; 3]}), "256 bytes that its normalizer"),
         ("/normalizer", json!({"type": "Precompiled", "precompiled_charsmap": "AAAA"}), "a precompiled normalizer"),
         ("/pre_tokenizer/pretokenizers/0", json!({"type": "Sequence", "pretokenizers": vec![digits; 33]}), "32 steps"),
-        ("/added_tokens/0/content", json!("a".repeat(4097)), "4096 bytes in a token"),
+        ("/added_tokens/0/content", json!("a".repeat(513)), "512 bytes in an added token"),
+        ("/post_processor", json!({"type": "Sequence", "processors": vec![0; 9000]}), "16384 bytes in a normalizer"),
     ];
     for (pointer, value, cause) in cases {
         let folder = edited_folder("llama", "tokenizer.json", |file| *file.pointer_mut(pointer).unwrap() = value);
@@ -83,6 +84,7 @@ fn a_vocabulary_in_gguf() {
     let runs = ["a", "b"].into_iter().flat_map(|letter| (1..=512).map(|length| letter.repeat(length)));
     for (file, cause) in [
         (vocabulary(["a".repeat(4097)].into_iter(), control), "4096 bytes in a token"),
+        (vocabulary(["a".repeat(513)].into_iter(), control), "512 bytes in an added token"),
         (vocabulary(["a".repeat(513)].into_iter(), normal), "512 bytes in a token without merges"),
         (vocabulary((0..=65_536).map(|id| id.to_string()), control), "65536 added tokens"),
         (vocabulary(runs, normal), "bytes of merges"),

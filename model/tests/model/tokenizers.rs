@@ -3,7 +3,7 @@
 use castiron_model::{ModelFile, TextDecoder, Tokenizer};
 use serde_json::{Value, json};
 
-use crate::support::{Gguf, edited_folder, every_model, fixture};
+use crate::support::{Gguf, edited_folder, every_model, expected, fixture};
 
 #[test]
 fn ids_are_those_of_transformers() {
@@ -184,4 +184,15 @@ fn sampling_defaults_come_from_either_format() {
     assert_eq!(of_folder(json!({"top_k": -1})).unwrap(), Default::default());
     assert_eq!(of_folder(json!({"suppress_tokens": [7, 9]})).unwrap().suppressed, [7, 9]);
     assert!(of_folder(json!({"top_p": 95})).unwrap_err().to_string().contains("top_p"));
+}
+
+#[test]
+fn merges_may_be_spelled_as_in_merges_txt() {
+    let folder = edited_folder("llama", "tokenizer.json", |file| {
+        let merges: Vec<[String; 2]> = serde_json::from_value(file["model"]["merges"].take()).unwrap();
+        file["model"]["merges"] =
+            ["#version: 0.2".into()].into_iter().chain(merges.iter().map(|pair| pair.join(" "))).collect();
+    });
+    let tokenizer = Tokenizer::open(&folder).unwrap();
+    expected("llama").texts.iter().for_each(|case| assert_eq!(tokenizer.encode(&case.text).unwrap(), case.tokens));
 }
