@@ -66,6 +66,8 @@ impl Document {
         model.extend(merges.is_some().then(|| ("merges".into(), json!([]))));
         rest.insert("model".into(), model.into());
         let mut value = Value::Object(rest);
+        let stages = ["normalizer", "pre_tokenizer", "post_processor"].map(|stage| value[stage].to_string());
+        limits::TOKENIZER_STAGE.check_each(path, stages.iter())?;
         tokenizers::canonicalize_value(&mut value).map_err(|error| Error::malformed(path, error))?;
         let Some(mut merges) = merges.filter(|_| value["model"]["type"] == "BPE") else {
             return Err(Error::unsupported(path, format!("a tokenizer of type {}", value["model"]["type"])));
@@ -112,8 +114,6 @@ fn check_tokens(path: &Path, document: &Value) -> Result<()> {
 
 /// Each step works on what the last one gave, so a few of them could make any text fill the memory.
 fn check_steps(path: &Path, document: &Value) -> Result<()> {
-    let stages = ["normalizer", "pre_tokenizer", "post_processor"].map(|stage| document[stage].to_string());
-    limits::TOKENIZER_STAGE.check_each(path, stages.iter())?;
     limits::TOKENIZER_STEPS.check(path, steps(&document["pre_tokenizer"], "pretokenizers").len())?;
     let length = |text: &Value| text.as_str().map_or(0, str::len);
     let mut growth = 1usize;
