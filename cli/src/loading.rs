@@ -91,6 +91,12 @@ impl LoadArgs {
 
 pub fn load(model: &Path, options: &Options) -> Result<Model> {
     let model = Model::load_with_progress(model, options, progress())?;
+    // Building a tokenizer leaves much freed memory, which glibc would keep.
+    #[cfg(all(target_os = "linux", target_env = "gnu"))]
+    // SAFETY: it only gives free pages back.
+    unsafe {
+        libc::malloc_trim(0);
+    }
     model.device().notice().into_iter().for_each(terminal::note);
     if model.placement().shares.len() > 1 {
         terminal::note(model.placement());
