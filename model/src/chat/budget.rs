@@ -18,9 +18,9 @@ const BYTES_PER_FUEL: usize = 64;
 /// For text that is only searched or compared.
 const BYTES_READ_PER_FUEL: usize = 1024;
 
-/// The fuel for a conversation of so many messages, whose texts have so many bytes.
-pub(super) fn fuel(messages: usize, bytes: usize) -> u64 {
-    (2_000_000 + 20_000 * messages as u64 + 8 * bytes as u64).min(20_000_000)
+/// The fuel for a conversation of so many messages and tools, whose texts have so many bytes.
+pub(super) fn fuel(messages: usize, tools: usize, bytes: usize) -> u64 {
+    (2_000_000 + 20_000 * messages as u64 + 100_000 * tools as u64 + 8 * bytes as u64).min(20_000_000)
 }
 
 /// A filter that takes an instruction's operands as a list, and gives them back in reverse, to be unpacked.

@@ -126,7 +126,7 @@ impl ChatTemplate {
         let render = |messages: &[Message]| {
             let mut context = variables.clone();
             context["messages"] = json!(messages);
-            let fuel = budget::fuel(messages.len(), within_limit(text_bytes(&context))?);
+            let fuel = budget::fuel(messages.len(), options.tools.len(), within_limit(text_bytes(&context))?);
             self.run(program, protected(context, protect), fuel)
         };
         let render_or_simplify = |messages: &[Message]| {
