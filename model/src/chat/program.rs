@@ -64,10 +64,15 @@ fn check_chains(source: &str, syntax: SyntaxConfig) -> Result<(), Error> {
     let (mut in_tag, mut elifs) = (0, 0);
     // The parser says what is wrong with a token, and where.
     for (token, _) in machinery::tokenize(source, false, syntax).map_while(Result::ok) {
-        in_tag = if matches!(token, Token::VariableStart | Token::BlockStart) { 0 } else { in_tag + 1 };
+        match token {
+            Token::VariableStart | Token::BlockStart => in_tag = 0,
+            // A table of constants is flat, however long.
+            Token::Str(_) | Token::String(_) | Token::Int(_) | Token::Float(_) | Token::Comma | Token::Colon => {}
+            _ => in_tag += 1,
+        }
         elifs += usize::from(matches!(token, Token::Ident("elif")));
         if in_tag > MAX_TOKENS_IN_A_TAG {
-            return Err(failure(format!("a tag is past the limit of {MAX_TOKENS_IN_A_TAG} words and signs")));
+            return Err(failure(format!("a tag is past the limit of {MAX_TOKENS_IN_A_TAG} names and operators")));
         } else if elifs > MAX_ELIFS {
             return Err(failure(format!("it is past the limit of {MAX_ELIFS} elif tags")));
         }

@@ -97,10 +97,11 @@ fn values_do_not_nest_without_end() {
 fn the_longest_chains_compile_and_longer_ones_are_refused() {
     let chains = |length: usize| {
         let branches = format!("{{% if x %}}{}{{% endif %}}", "{% elif x %}".repeat(length / 2));
-        let [signs, sum] = [("- ", length), ("x and ", length / 2)].map(|(link, count)| link.repeat(count));
+        let [signs, sum] = ["- ", "1 and "].map(|link| link.repeat(length));
         [branches, format!("{{{{ {signs} 1 }}}}"), format!("{{{{ {sum} 1 }}}}")]
     };
     chains(2040).iter().for_each(|source| drop(render(source).unwrap()));
+    assert_eq!(render(&format!("{{{{ [{}] | length }}}}", "'a', 1, ".repeat(5000))).unwrap(), "10000");
     chains(2100).iter().for_each(|source| assert_refused(source, "past the limit"));
     assert_refused(&"a".repeat((1 << 20) + 1), "past the limit of 1048576 bytes");
 }
