@@ -28,6 +28,9 @@ pub const MOST_LANES: usize = 16;
 
 /// How far ahead a stream is asked for. The processor's own prefetcher stops at each page.
 const READ_AHEAD: usize = 4096;
+/// The same for each of two levels of cache, on the Xeons that have tiles. They are far from their memory, and only
+/// their second level can wait for enough lines at once.
+const READ_AHEAD_IN_STAGES: [usize; 2] = [1024, 8192];
 
 /// An instruction set. A value of the type is the proof that this processor has it.
 ///
@@ -91,7 +94,6 @@ pub trait Simd: Copy + Send + Sync + 'static {
     fn and(self, a: Self::Words, b: Self::Words) -> Self::Words;
     fn xor(self, a: Self::Words, b: Self::Words) -> Self::Words;
     fn add_words(self, a: Self::Words, b: Self::Words) -> Self::Words;
-    fn mul_words(self, a: Self::Words, b: Self::Words) -> Self::Words;
     fn shift_left(self, words: Self::Words, bits: usize) -> Self::Words;
     /// Shifts zeros in.
     fn shift_right(self, words: Self::Words, bits: usize) -> Self::Words;
@@ -147,8 +149,16 @@ pub trait Simd: Copy + Send + Sync + 'static {
     /// For a kernel that reads a long stream and has come to these bytes, asks for as many further on.
     #[inline(always)]
     fn read_ahead(self, start: *const u8, bytes: usize) {
-        for line in 0..bytes.div_ceil(64) {
-            self.prefetch_near(start.wrapping_add(READ_AHEAD + 64 * line));
+        let lines = (0..bytes.div_ceil(64)).map(|line| start.wrapping_add(64 * line));
+        if self.tiles().is_some() {
+            for line in lines {
+                self.prefetch(line.wrapping_add(READ_AHEAD_IN_STAGES[1]));
+                self.prefetch_near(line.wrapping_add(READ_AHEAD_IN_STAGES[0]));
+            }
+        } else {
+            for line in lines {
+                self.prefetch_near(line.wrapping_add(READ_AHEAD));
+            }
         }
     }
 

@@ -1,7 +1,5 @@
 //! A graph with every kind of layer, whose bits depend on neither the threads nor where a sequence is cut.
 
-use std::sync::Arc;
-
 use castiron_cpu::{CpuBackend, InstructionSet, Options};
 use castiron_graph::{
     Activation, Attention, Backend, CacheType, DeltaNet, DeltaShape, Expert, Experts, Gating, Graph, HeadOrder, Input,
@@ -48,23 +46,24 @@ fn delta_net(graph: &mut Graph, x: Value) -> Result<Value> {
 }
 
 fn experts(graph: &mut Graph, x: Value, weight_type: WeightType, gating: Gating) -> Result<Value> {
+    let width = graph.node(x).width;
     let expert = |seed: u64, hidden| {
-        let shapes = [(0, hidden, WIDTH), (1, hidden, WIDTH), (2, WIDTH, hidden)];
+        let shapes = [(0, hidden, width), (1, hidden, width), (2, width, hidden)];
         let matrices =
             shapes.map(|(at, rows, columns)| random_weight(weight_type, rows, columns, 3 * seed + at).unwrap());
         Expert { matrices, biases: Some(shapes.map(|(at, rows, _)| vector(rows, seed + at))) }
     };
     let router = Router {
-        weight: random_weight(weight_type, 7, WIDTH, 99)?,
+        weight: random_weight(weight_type, 7, width, 99)?,
         bias: Some(vector(7, 6)),
-        gains: Some(vector(WIDTH, 7)),
+        gains: Some(vector(width, 7)),
         chosen: 3,
         renormalize: weight_type.is_float(),
         scales: Some(vector(7, 8)),
     };
-    let shared = Some(SharedExpert { expert: expert(9, 160), score: Arc::from([0.1; WIDTH]) });
+    let shared = Some(SharedExpert { expert: expert(9, 160), score: vec![0.1; width].into() });
     let (norm, routed) =
-        (Norm { gains: vector(WIDTH, 9), epsilon: 1e-6 }, (0..7).map(|seed| expert(seed, 64)).collect());
+        (Norm { gains: vector(width, 9), epsilon: 1e-6 }, (0..7).map(|seed| expert(seed, 64)).collect());
     graph.experts(x, Experts { norm, router, routed, shared, gating, residual: weight_type.is_float() })
 }
 
@@ -111,5 +110,9 @@ fn delta_nets() {
 #[test]
 fn mixtures() {
     check(|graph, x| experts(graph, x, WeightType::F16, Gating::Clamped { slope: 1.7, limit: 1.0 }));
-    check(|graph, x| experts(graph, x, WeightType::Q8_0, Gating::Plain(Activation::GeluTanh)));
+    check(|graph, x| {
+        // The router's scores are summed in two parts.
+        let wide = project(graph, x, 544)?;
+        experts(graph, wide, WeightType::Q8_0, Gating::Plain(Activation::GeluTanh))
+    });
 }

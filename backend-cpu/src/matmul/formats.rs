@@ -101,7 +101,7 @@ formats! {
         }
         block.centred(codes, [simd.mul(block.f16(64), simd.splat(1.0 / f32::from(factor))); 2], factor.into())
     }
-    Q2_K { fields: [(16, 1), (16, 4), (2, 2)], bits: 2, halves: true } |block, index| {
+    Q2_K { fields: [(16, 1), (16, 4), (2, 2)], bits: 2, halves: true, walk: Unrolled } |block, index| {
         let [first, second] = [2 * index, 2 * index + 1];
         let scales = [block.times(80, block.bits(first, 0, 4)), block.times(80, block.bits(second, 0, 4))];
         let offsets = [block.minimum(82, block.bits(first, 4, 4)), block.minimum(82, block.bits(second, 4, 4))];
@@ -111,7 +111,7 @@ formats! {
         let codes = block.join(block.codes::<2, 32>(32, index), 2, block.codes::<1, 32>(0, index));
         block.centred(codes, [block.q3_k_scale(2 * index), block.q3_k_scale(2 * index + 1)], 4.0)
     }
-    Q4_K { fields: [(2, 2), (12, 1), (32, 4)], bits: 4 } |block, index| {
+    Q4_K { fields: [(2, 2), (12, 1), (32, 4)], bits: 4, walk: Unrolled } |block, index| {
         block.with_six_bit_scales(block.codes::<4, 32>(16, index), index)
     }
     Q5_K { fields: [(2, 2), (12, 1), (40, 4)], bits: 5, walk: Unrolled } |block, index| {
@@ -171,7 +171,7 @@ formats! {
     IQ4_NL { fields: [(1, 2), (4, 4)], bits: 8 } |block, _| {
         block.signed(block.look_up(IQ4, block.codes::<4, 16>(2, 0)), block.f16(0))
     }
-    IQ4_XS { fields: [(1, 2), (6, 1), (32, 4)], bits: 8 } |block, index| {
+    IQ4_XS { fields: [(1, 2), (6, 1), (32, 4)], bits: 8, walk: Unrolled } |block, index| {
         let scale = block.six_bit_scale(0, block.field::<4, 1>(4, index), block.field::<2, 1>(2, index));
         block.signed(block.look_up(IQ4, block.codes::<4, 16>(8, index)), scale)
     }

@@ -38,7 +38,7 @@ fn many_rows<S: Simd, F: Format>(simd: S, strip: &[u8], runs: &[&[Run]], sums: &
                             read_ahead::<S, F>(simd, bytes, index);
                             let groups = unpack::<S, F>(blocks, index);
                             for run in columns[index] {
-                                let sums = &mut sums.0[run.row as usize % BAND][first_output..];
+                                let sums = &mut sums.0[usize::from(run.row) % BAND][first_output..];
                                 store(simd, add::<S, F>(simd, &groups, run, load(simd, sums)), sums);
                             }
                         },
@@ -177,7 +177,7 @@ fn product<S: Simd, F: Format>(simd: S, group: &Group<S>, run: &Run) -> S::Float
     for part in 0..parts {
         let span = if F::HALVES { part } else { Run::WHOLE };
         let start = match group.offsets {
-            Offsets::Zero(zero) => simd.mul_words(simd.splat_word(run.negated_sums[span]), simd.splat_word(zero)),
+            Offsets::Zero(zero) => simd.splat_word(run.negated_sum(span) * zero),
             Offsets::Any(_) => simd.splat_word(0),
         };
         let (codes, activations) = (&group.codes[part * words..][..words], &run.codes[part * words..][..words]);

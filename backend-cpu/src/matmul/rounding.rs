@@ -17,17 +17,19 @@ const OUTLIER: f32 = 2.5;
 
 /// Neighbouring values of one row, as `scale * codes`.
 #[derive(Clone, Copy, bytemuck::Pod, bytemuck::Zeroable)]
-#[repr(C, align(64))]
+#[repr(C)]
 pub struct Run {
     /// Four i8 to a word.
     pub codes: [i32; RUN / 4],
     pub scale: f32,
     /// The sums of the codes, which the weights' offsets multiply: of each half, and then of the whole.
     pub sums: [f32; 3],
-    /// The same for the codes that stand for zero.
-    pub negated_sums: [i32; 3],
+    /// Minus the sum of the whole, which the code that stands for zero multiplies.
+    negated_sum: i32,
+    /// The same for the first half. The second's is left out, as Intel's cores are slower with runs of 64 bytes.
+    negated_half: i16,
     /// The row within the band.
-    pub row: u32,
+    pub row: u16,
 }
 
 impl Run {
@@ -53,14 +55,15 @@ impl Run {
         let both = simd.total_words(sums).wrapping_neg();
         let first = i32::from(both as i16);
         let second = both.wrapping_sub(first) >> 16;
-        let negated_sums = [first, second, first + second];
-        Self {
-            codes: bytemuck::cast(codes),
-            scale,
-            sums: negated_sums.map(|sum| -sum as f32),
-            negated_sums,
-            row: row as u32,
-        }
+        let sums = [first, second, first + second].map(|sum| -sum as f32);
+        let (negated_sum, negated_half) = (first + second, first as i16);
+        Self { codes: bytemuck::cast(codes), scale, sums, negated_sum, negated_half, row: row as u16 }
+    }
+
+    /// Minus one of the [`sums`](Self::sums), as an integer.
+    #[inline(always)]
+    pub fn negated_sum(&self, span: usize) -> i32 {
+        [self.negated_half.into(), self.negated_sum - i32::from(self.negated_half), self.negated_sum][span]
     }
 }
 

@@ -87,7 +87,7 @@ impl Simd for Avx512 {
     #[inline(always)]
     fn gather_pairs<const LEN: usize>(self, table: &Table<LEN>, pairs: &IndexPairs) -> [__m512i; 2] {
         match LEN {
-            ..=MOST_PERMUTED => self.permute(table, self.load_words(pairs.bytes())),
+            ..=MOST_PERMUTED => self.permute(table, self.load_words(bytemuck::bytes_of(&pairs.0))),
             _ => table.by_pairs(self, pairs),
         }
     }
@@ -127,7 +127,6 @@ impl Simd for Avx512 {
         fn and(a: __m512i, b: __m512i) -> __m512i { _mm512_and_si512(a, b) }
         fn xor(a: __m512i, b: __m512i) -> __m512i { _mm512_xor_si512(a, b) }
         fn add_words(a: __m512i, b: __m512i) -> __m512i { _mm512_add_epi32(a, b) }
-        fn mul_words(a: __m512i, b: __m512i) -> __m512i { _mm512_mullo_epi32(a, b) }
         fn shift_left(words: __m512i, bits: usize) -> __m512i {
             _mm512_sllv_epi32(words, _mm512_set1_epi32(bits as i32))
         }

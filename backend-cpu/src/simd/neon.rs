@@ -94,7 +94,6 @@ impl Simd for Neon {
         fn and(a: int32x4_t, b: int32x4_t) -> int32x4_t { vandq_s32(a, b) }
         fn xor(a: int32x4_t, b: int32x4_t) -> int32x4_t { veorq_s32(a, b) }
         fn add_words(a: int32x4_t, b: int32x4_t) -> int32x4_t { vaddq_s32(a, b) }
-        fn mul_words(a: int32x4_t, b: int32x4_t) -> int32x4_t { vmulq_s32(a, b) }
         fn shift_left(words: int32x4_t, bits: usize) -> int32x4_t { vshlq_s32(words, vdupq_n_s32(bits as i32)) }
         fn shift_right(words: int32x4_t, bits: usize) -> int32x4_t {
             vreinterpretq_s32_u32(vshlq_u32(vreinterpretq_u32_s32(words), vdupq_n_s32(-(bits as i32))))

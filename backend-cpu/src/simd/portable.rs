@@ -65,7 +65,6 @@ impl Simd for Portable {
         fn and(a: Words, b: Words) -> Words { |lane| a[lane] & b[lane] }
         fn xor(a: Words, b: Words) -> Words { |lane| a[lane] ^ b[lane] }
         fn add_words(a: Words, b: Words) -> Words { |lane| a[lane].wrapping_add(b[lane]) }
-        fn mul_words(a: Words, b: Words) -> Words { |lane| a[lane].wrapping_mul(b[lane]) }
         fn shift_left(words: Words, bits: usize) -> Words { |lane| words[lane] << bits }
         fn shift_right(words: Words, bits: usize) -> Words { |lane| (words[lane] as u32 >> bits) as i32 }
         fn convert(words: Words) -> Floats { |lane| words[lane] as f32 }

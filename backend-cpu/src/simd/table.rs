@@ -19,7 +19,7 @@ pub struct Table<const LEN: usize> {
 /// Two indices for each lane, in memory, from where each loads in one instruction. All are below [`CAPACITY`].
 #[derive(Clone, Copy)]
 #[repr(align(64))]
-pub struct IndexPairs([[u16; 2]; MOST_LANES]);
+pub struct IndexPairs(pub(super) [[u16; 2]; MOST_LANES]);
 
 impl IndexPairs {
     pub const ZEROS: Self = Self([[0; 2]; MOST_LANES]);
@@ -27,11 +27,6 @@ impl IndexPairs {
     #[inline(always)]
     pub fn store<S: Simd>(&mut self, simd: S, halves: S::Words) {
         simd.store_words(simd.mask(halves, 0x0001_0001 * (CAPACITY as i32 - 1)), bytemuck::bytes_of_mut(&mut self.0));
-    }
-
-    #[inline(always)]
-    pub fn bytes(&self) -> &[u8] {
-        bytemuck::bytes_of(&self.0)
     }
 }
 
