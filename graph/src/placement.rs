@@ -54,21 +54,29 @@ fn runs_of_layers(
     let blocks = parts::blocks(graph);
     let size = |block: &Piece| Ok(held(&graph.extract(&block.inputs, block.outputs[0])?));
     let sizes = blocks.iter().map(size).collect::<Result<Vec<_>>>()?;
-    let (all, working) = (held(graph), first.backend.needs(graph, limits)?.saturating_sub(held(graph)));
+    let Some(layers) = Piece::of_blocks(&blocks) else { return Ok(Vec::new()) };
+    let guest = layers.guest(graph, &first.backend, limits)?;
+    let room = |device: &Allowance, graph: &Graph, limits: &Limits| {
+        let working = device.backend.needs(graph, limits)?.saturating_sub(held(graph));
+        Ok(device.bytes.saturating_sub(working))
+    };
+    let guest_room = |device| room(device, &guest.outputs[0].1, &guest.limits(graph, limits, false));
+    let (first_room, rooms) = (room(first, graph, limits)?, others.iter().map(guest_room).collect::<Result<Vec<_>>>()?);
+    let all = held(graph);
 
     // The blocks that each takes if none may be fuller than so many 1,024ths, and whether the first has room for the rest.
     let fill = |fullness: usize| {
-        let room = |device: &Allowance| (device.bytes.saturating_sub(working) >> 10).saturating_mul(fullness as u64);
+        let part = |room: u64| (room >> 10).saturating_mul(fullness as u64);
         let (mut end, mut left) = (0, all);
-        let runs = Vec::from_iter(others.iter().map(|device| {
+        let runs = Vec::from_iter(rooms.iter().map(|&room| {
             let (start, mut taken) = (end, 0);
-            while end < sizes.len() && taken + sizes[end] <= room(device) {
+            while end < sizes.len() && taken + sizes[end] <= part(room) {
                 (taken, end) = (taken + sizes[end], end + 1);
             }
             left = left.saturating_sub(taken);
             Piece::of_blocks(&blocks[start..end])
         }));
-        (runs, left <= room(first) || end == sizes.len())
+        (runs, left <= part(first_room) || end == sizes.len())
     };
     Ok(fill(least(1 << 20, |fullness| Ok(fill(fullness).1))?).0)
 }

@@ -44,7 +44,7 @@ fn a_simulated_gpu_generates_the_tokens_of_the_cpu() {
 /// The `--gpu-memory` that is so many bytes short of what the model needs to stay on one GPU.
 fn short_by(bytes: u64, model: &str) -> Option<String> {
     let spills = |&cap: &u64| {
-        let command = simulated("gfx1030", &format!("inspect {model} -c 128 --json --device hip --gpu-memory {cap}B"));
+        let command = simulated("gfx1030", &format!("inspect {model} -c 32768 --json --device hip --gpu-memory {cap}B"));
         let report: Value = serde_json::from_str(&succeed(&mut command.unwrap()).0).unwrap();
         report["placement"].as_array().unwrap().len() != 1
     };
@@ -58,7 +58,7 @@ fn layers_split_over_two_gpus_or_spill_to_the_cpu() {
     for model in [MODEL, "families/mixtral/model.gguf"] {
         // The prompt is long enough to stream the weights, which then serve on the CPU.
         let words =
-            |device: &str| format!("run {model} {} --raw -c 128 --temp 0 -n 4 --json {device}", "iron,".repeat(20));
+            |device: &str| format!("run {model} {} --raw -c 32768 --temp 0 -n 4 --json {device}", "iron,".repeat(20));
         let reply = |output: &str| {
             let reply: Value = serde_json::from_str(output).unwrap();
             (reply["tokens"].clone(), reply["logprobs"][0].as_f64().unwrap())
