@@ -4,8 +4,8 @@
 //! there is. The same merging is done here on outlines that share their parts, and each copy is only counted.
 
 use std::{
-    collections::{BTreeMap, HashMap},
-    ptr,
+    collections::{BTreeMap, HashMap, hash_map::Entry},
+    mem, ptr,
     rc::Rc,
 };
 
@@ -41,13 +41,15 @@ struct Meter<'a> {
     root: &'a Value,
     /// One that is still being outlined is a leaf.
     referenced: HashMap<*const Value, Outline<'a>>,
+    /// Whether `referenced` has every definition.
+    has_searched: bool,
     effort: usize,
 }
 
 /// Says why a grammar's schemas are too much work. What else is wrong with them is for llguidance to say.
 pub(super) fn check(schemas: &[Value]) -> Result<()> {
     let add = |effort, root| {
-        let mut meter = Meter { root, referenced: HashMap::new(), effort };
+        let mut meter = Meter { root, referenced: HashMap::new(), has_searched: false, effort };
         meter.outline(root).map(|_| meter.effort)
     };
     schemas.iter().try_fold(0, add).map(drop)
@@ -124,12 +126,30 @@ impl<'a> Meter<'a> {
     fn refer(&mut self, reference: &'a str) -> Result<Outline<'a>> {
         let pointer = reference.split_once('#').map(|(_, pointer)| percent_decode_str(pointer).decode_utf8_lossy());
         let target = pointer.and_then(|pointer| self.root.pointer(&pointer));
-        if let Some(target) = target.filter(|&target| !self.referenced.contains_key(&ptr::from_ref(target))) {
-            self.referenced.insert(target, Outline::Leaf);
+        if let Some(target) = target {
+            self.define(target)?;
+        } else if !mem::replace(&mut self.has_searched, true) {
+            self.define_all_in(self.root)?;
+        }
+        Ok(Outline::Reference(reference, target))
+    }
+
+    fn define(&mut self, target: &'a Value) -> Result<()> {
+        if let Entry::Vacant(entry) = self.referenced.entry(target) {
+            entry.insert(Outline::Leaf);
             let outline = self.outline(target)?;
             self.referenced.insert(target, outline);
         }
-        Ok(Outline::Reference(reference, target))
+        Ok(())
+    }
+
+    /// Counts all that a reference by an anchor or an id may lead to.
+    fn define_all_in(&mut self, value: &'a Value) -> Result<()> {
+        let is_named = ["$anchor", "$id", "id"].iter().any(|name| value[name].is_string());
+        let definitions =
+            members(value.get("$defs")).chain(members(value.get("definitions"))).map(|(_, schema)| schema);
+        definitions.chain(is_named.then_some(value)).try_for_each(|schema| self.define(schema))?;
+        members(Some(value)).try_for_each(|(_, part)| self.define_all_in(part))
     }
 
     /// What is left of two schemas that both apply.

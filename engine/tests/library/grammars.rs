@@ -154,6 +154,7 @@ fn a_small_schema_that_would_take_long_or_all_memory_is_refused() {
     let wide = json!({"properties": properties(3000, json!(true))});
     let schemas = [
         doubling.clone(),
+        json!({"$ref": "#a", "$defs": {"a": {"$anchor": "a", "items": (0..30).fold(json!({"type": "null"}), nest)}}}),
         (0..30).fold(json!({"type": "null"}), nest),
         json!({"allOf": [hide(wide.clone()), hide(json!({"additionalProperties": wide}))]}),
         json!({"properties": properties(18_000, json!(true))}),
