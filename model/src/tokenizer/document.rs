@@ -5,7 +5,7 @@ use std::{mem, path::Path};
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
 
-use super::{names, shield::MARKER};
+use super::{names, shield::MARKER, words};
 use crate::{Error, Result, files, limits};
 
 /// Tables are indexed by id, so one that lies far beyond the number of tokens must not be believed.
@@ -82,6 +82,18 @@ impl Document {
         Ok(Self { value, merges })
     }
 
+    /// Adds a last step to SentencePiece's pre-tokenizer, which cuts [`words`].
+    pub fn with_words(mut self) -> Self {
+        let tokens = self.value["model"]["vocab"].as_object().into_iter().flat_map(Map::keys).map(String::as_str);
+        if let Some(word) = is_sentencepiece(&self.value).then(|| words::pattern(tokens)).flatten() {
+            let pattern = json!({"Regex": {"pattern": word, "syntax": "fancy_regex"}});
+            let cut = json!({"type": "Split", "pattern": pattern, "behavior": "Isolated", "invert": false});
+            let all = json!([steps(&self.value["pre_tokenizer"], "pretokenizers"), vec![&cut]].concat());
+            self.value["pre_tokenizer"] = json!({"type": "Sequence", "pretokenizers": all});
+        }
+        self
+    }
+
     /// The file's text. This is given up for it, so that the two are not both held while the text is read again.
     pub fn into_text(self) -> serde_json::Result<String> {
         let fields = |value: &mut Value| value.as_object_mut().map(mem::take).unwrap_or_default();
@@ -91,6 +103,17 @@ impl Document {
         let vocab = model.remove("vocab").unwrap_or_default();
         serde_json::to_string(&File { model: Model { merges: Some(self.merges), vocab, rest: model }, rest })
     }
+}
+
+/// Whether it merges letters, falls back on bytes, and takes a whole text as one word.
+pub(super) fn is_sentencepiece(document: &Value) -> bool {
+    let model = &document["model"];
+    let is_set = |key: &&str| model[key] == true || model[key].as_str().is_some_and(|text| !text.is_empty());
+    // Gemma splits at spaces when they have all become marks, which does nothing.
+    let is_idle = |step: &&Value| step["type"] == "Split" && step["pattern"]["String"] == " ";
+    is_set(&"byte_fallback")
+        && !["byte_level", "ignore_merges", "continuing_subword_prefix", "end_of_word_suffix"].iter().any(is_set)
+        && steps(&document["pre_tokenizer"], "pretokenizers").iter().all(is_idle)
 }
 
 fn check_tokens(path: &Path, document: &Value) -> Result<()> {

@@ -6,7 +6,7 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 
 use super::{
-    document::{Document, Merge, steps},
+    document::{Document, Merge, is_sentencepiece, steps},
     folder::{self, FILE},
     keys::{self, BYTE, CONTROL, NORMAL, UNKNOWN, UNUSED, USER_DEFINED},
     names,
@@ -184,13 +184,8 @@ fn pattern(step: &Value) -> Option<&str> {
 
 fn sentencepiece_scheme(path: &Path, document: &Value) -> Result<Fields> {
     let model = &document["model"];
-    if model["byte_fallback"] != true || model["ignore_merges"] == true {
+    if !is_sentencepiece(document) {
         return Err(Error::unsupported(path, "in GGUF, a BPE that is neither byte-level nor SentencePiece's"));
-    }
-    // Gemma splits at spaces when they have all become marks, which does nothing.
-    let is_idle = |step: &&Value| step["type"] == "Split" && step["pattern"]["String"] == " ";
-    if !steps(&document["pre_tokenizer"], "pretokenizers").iter().all(is_idle) {
-        return Err(unsupported(path, "the pre-tokenizer", &document["pre_tokenizer"]));
     }
     let marks_spaces = json!({"type": "Replace", "pattern": {"String": " "}, "content": SPACE_MARK});
     let prepends = json!({"type": "Prepend", "prepend": SPACE_MARK});

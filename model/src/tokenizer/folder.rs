@@ -16,7 +16,7 @@ enum Ids {
 
 pub(super) fn read(folder: &Folder) -> Result<Parts> {
     let path = folder.path.join(FILE);
-    let text = Document::read(&path)?.into_text().map_err(|error| Error::malformed(&path, error))?;
+    let text = Document::read(&path)?.with_words().into_text().map_err(|error| Error::malformed(&path, error))?;
     let pipeline = tokenizers::from_json(&text).map_err(|error| Error::malformed(&path, error))?;
     let id = |role| {
         let unknown = |text| Error::malformed(&folder.path, format!("the {role} {text:?} is not in tokenizer.json"));

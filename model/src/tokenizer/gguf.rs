@@ -20,9 +20,10 @@ use super::{
     Parts,
     keys::{self, CONTROL, MERGES, NORMAL, SCORES, TYPES, UNKNOWN, UNUSED, USER_DEFINED},
     names,
-    pre_tokenizers::Family,
+    pre_tokenizers::{Family, isolating},
     shield::MARKER,
     spelling::SPACE_MARK,
+    words,
 };
 use crate::{
     Error, Result,
@@ -136,7 +137,8 @@ impl Scheme {
                 config.byte_fallback = true;
                 config.unk_token =
                     tokens.iter().find(|token| token.kind == UNKNOWN).map(|token| token.text.to_string());
-                PreTokenizer::None
+                let word = words::pattern(tokens.iter().map(|token| &*token.text));
+                word.map_or(Ok(PreTokenizer::None), |word| isolating(&word))?
             }
         };
         let used = tokens.iter().filter(|token| token.kind != UNUSED && !token.text.is_empty());

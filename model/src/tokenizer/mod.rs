@@ -11,6 +11,7 @@ mod pre_tokenizers;
 mod shield;
 mod spelling;
 mod token_bytes;
+mod words;
 
 use std::{collections::BTreeMap, fmt, path::Path};
 

@@ -110,13 +110,16 @@ impl Family {
     }
 
     pub fn pre_tokenizer(&self) -> tokenizers::Result<PreTokenizer> {
-        let step = |&pattern: &&str| {
-            if pattern == DIGIT {
-                return Ok(PreTokenizer::Digits(Digits::new(true)));
-            }
-            let pattern = SplitPattern::Regex(RegexPattern::new(pattern.into(), RegexSyntax::FancyRegex));
-            Split::new(pattern, SplitDelimiterBehavior::Isolated, false).map(PreTokenizer::Split)
-        };
-        Ok(PreTokenizer::Sequence(Sequence::new(self.patterns.iter().map(step).collect::<Result<_, _>>()?)))
+        let steps = self.patterns.iter().map(|pattern| isolating(pattern));
+        Ok(PreTokenizer::Sequence(Sequence::new(steps.collect::<Result<_, _>>()?)))
     }
+}
+
+/// Makes each match a word.
+pub(super) fn isolating(pattern: &str) -> tokenizers::Result<PreTokenizer> {
+    if pattern == DIGIT {
+        return Ok(PreTokenizer::Digits(Digits::new(true)));
+    }
+    let pattern = SplitPattern::Regex(RegexPattern::new(pattern.into(), RegexSyntax::FancyRegex));
+    Split::new(pattern, SplitDelimiterBehavior::Isolated, false).map(PreTokenizer::Split)
 }

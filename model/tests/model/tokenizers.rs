@@ -196,3 +196,21 @@ fn merges_may_be_spelled_as_in_merges_txt() {
     let tokenizer = Tokenizer::open(&folder).unwrap();
     expected("llama").texts.iter().for_each(|case| assert_eq!(tokenizer.encode(&case.text).unwrap(), case.tokens));
 }
+
+#[test]
+fn sentencepieces_text_is_cut_only_where_no_token_could_span() {
+    let with_tokens = |more: &[&str]| {
+        let folder = edited_folder("llama-spm", "tokenizer.json", |file| {
+            let model = &mut file["model"];
+            (1000..).zip(["e▁", "e▁▁"].iter().chain(more)).for_each(|(id, token)| model["vocab"][token] = id.into());
+            model["merges"].as_array_mut().unwrap().splice(..0, [json!(["e", "▁"]), json!(["e▁", "▁"])]);
+        });
+        Tokenizer::open(&folder).unwrap()
+    };
+    // Such a token rules out any cut.
+    let (cut, whole) = (with_tokens(&[]), with_tokens(&["<0x0A>▁"]));
+    let text = "e the  iron is  the\n furnace   of 🔥 the ";
+    let ids = cut.encode(text).unwrap();
+    assert!(ids.contains(&1000) && ids.contains(&1001), "{ids:?}");
+    assert_eq!(ids, whole.encode(text).unwrap());
+}
