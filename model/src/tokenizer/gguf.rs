@@ -117,6 +117,8 @@ impl Scheme {
     fn assemble(&self, tokens: &[Token], merges: Merges) -> tokenizers::Result<Pipeline> {
         let mut normalizers = vec![Normalizer::Replace(Replace::new(MARKER, "")?)];
         let (mut config, mut metaspace) = (BpeConfig::default(), None);
+        // The default cache of words takes 2 MiB, which shows beside a small model.
+        config.cache_capacity = 8192;
         let pre_tokenizer = match *self {
             Self::ByteLevel(family) => {
                 normalizers.extend(family.composes.then_some(Normalizer::NFC(NFC)));
