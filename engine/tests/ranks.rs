@@ -163,6 +163,7 @@ fn what_cannot_work_is_refused_before_any_wait() {
 }
 
 /// A rank that falls silent when it is told to, as one whose process is killed: not even its abort reaches the others.
+/// As on a GPU, a sum that is aborted seems to succeed.
 #[derive(Debug)]
 struct Mortal {
     inner: Arc<dyn Collective>,
@@ -190,7 +191,10 @@ impl Collective for Mortal {
     }
 
     fn sum_on_host(&self, values: &mut [f32]) -> graph::Result<()> {
-        self.unless_dead(0, || self.inner.sum_on_host(values))
+        if self.unless_dead(0, || Ok(self.inner.sum_on_host(values)))?.is_err() {
+            values.fill(f32::NAN);
+        }
+        Ok(())
     }
 
     unsafe fn sum_on_device(&self, _: u64, _: u64, _: u64, _: usize) -> graph::Result<()> {
@@ -201,7 +205,11 @@ impl Collective for Mortal {
         self.unless_dead(1, || self.inner.gather(message))
     }
 
-    fn abort(&self, _: &str) {}
+    fn abort(&self, reason: &str) {
+        if !self.dies[1].load(SeqCst) {
+            self.inner.abort(reason);
+        }
+    }
 
     fn check(&self) -> graph::Result<()> {
         self.inner.check()
@@ -211,14 +219,13 @@ impl Collective for Mortal {
 #[test]
 fn a_lost_rank_ends_the_other_within_a_step_or_between_steps() {
     let lose = |victim: usize, place: usize| {
-        let mut collectives = ranks_on_threads(2);
-        let mortal = Arc::new(Mortal { inner: collectives[victim].clone(), dies: Default::default() });
-        collectives[victim] = mortal.clone();
-        let ranks = collectives.into_iter().map(|rank| Options { ranks: Some(Ranks::over(rank)), ..alone() });
+        let mortal = |inner| Arc::new(Mortal { inner, dies: Default::default() });
+        let mortals: Vec<_> = ranks_on_threads(2).into_iter().map(mortal).collect();
+        let ranks = mortals.iter().map(|rank| Options { ranks: Some(Ranks::over(rank.clone())), ..alone() });
         let mut ranks = with_timeout(2, ranks.collect());
         let second = follower(&fixture(LLAMA), ranks.remove(1));
         let model = Model::load(fixture(LLAMA), &ranks[0]).unwrap();
-        mortal.dies[place].store(true, SeqCst);
+        mortals[victim].dies[place].store(true, SeqCst);
         let errors = [tokens(&model, &Settings::greedy(4)).unwrap_err(), second.join().unwrap().unwrap_err()];
         let (survivor, error) = (1 - victim, errors[1 - victim].to_string());
         assert!(error.starts_with(&format!("a rank is lost: rank {survivor} waited 2s")), "{error}");

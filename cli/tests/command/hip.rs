@@ -44,7 +44,8 @@ fn a_simulated_gpu_generates_the_tokens_of_the_cpu() {
 /// The `--gpu-memory` that is so many bytes short of what the model needs to stay on one GPU.
 fn short_by(bytes: u64, model: &str) -> Option<String> {
     let spills = |&cap: &u64| {
-        let command = simulated("gfx1030", &format!("inspect {model} -c 32768 --json --device hip --gpu-memory {cap}B"));
+        let command =
+            simulated("gfx1030", &format!("inspect {model} -c 32768 --json --device hip --gpu-memory {cap}B"));
         let report: Value = serde_json::from_str(&succeed(&mut command.unwrap()).0).unwrap();
         report["placement"].as_array().unwrap().len() != 1
     };

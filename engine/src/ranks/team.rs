@@ -73,7 +73,8 @@ impl Team {
         set(Some((Instant::now(), self.timeout)));
         let result = work();
         set(None);
-        result
+        // A broken sum causes errors of its own further on, such as a NaN in the cache.
+        result.or_else(|error| self.collective.check().and(Err(error)))
     }
 
     /// Ends the job in good order, once every rank knows.
