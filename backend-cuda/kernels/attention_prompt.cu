@@ -38,51 +38,70 @@ struct Rounds {
   DEVICE int position(int round) const { return start + round * KEYS; }
 };
 
-// Fills a slot with a round's keys or values, which start at row `first` of their sheets.
-DEVICE void fill_slot(Cursor at, const u8* (&sheets)[PIECES], int first, int role) {
-  u8* to = memory + at.slot * SLOT_BYTES;
-  if constexpr (Cache::IS_SLABS) {
-    constexpr int BYTES = PIECE_KEYS * SLAB_ROW_BYTES;
-    Fill<SheetFillers> fill(ring, at);
+// The keys at a position, which may be past the last. The last page then stands in, and all of it is masked.
+DEVICE const u8* sheet_at(const AttentionArgs& args, const Queries& queries, u32 position) {
+  const u32 page = queries.pages(args)[smaller<u32>(position, queries.last_position()) / PAGE_POSITIONS];
+  return sheet_of(args, page, queries.kv_head);
+}
+
+DEVICE int row_in_sheet(u32 position) { return KEYS < PAGE_POSITIONS ? position % PAGE_POSITIONS : 0; }
+
+// Fills the ring from sheets that are slabs already.
+DEVICE void copy_sheets(const AttentionArgs& args, const Queries& queries) {
+  constexpr int BYTES = PIECE_KEYS * SLAB_ROW_BYTES;
+  Cursor at;
+  for (u32 position = Rounds(queries).start; position <= queries.last_position(); position += KEYS) {
+    const u8* sheets[PIECES];
 #pragma unroll
-    for (int i = 0; i < SLABS * PIECES; i++) {
-      const int offset = role * Cache::SHEET_BYTES + (i / PIECES * PAGE_POSITIONS + first) * SLAB_ROW_BYTES;
-      fill.copy(to + i * BYTES, sheets[i % PIECES] + offset, BYTES, Reads::AGAIN);
-    }
-  } else {
-    static_assert(Cache::IS_SLABS || PIECES == 1);
-    constexpr int CHUNKS = PADDED_DIM / 8, ROWS_AT_ONCE = SheetFillers::THREADS / CHUNKS;
-    constexpr int HELD = smaller(KEYS / ROWS_AT_ONCE, 16);
-    const int chunk = SheetFillers::thread() % CHUNKS;
+    for (int i = 0; i < PIECES; i++) sheets[i] = sheet_at(args, queries, position + i * PIECE_KEYS);
 #pragma unroll 1
-    for (int done = 0; done < KEYS; done += HELD * ROWS_AT_ONCE) {
-      const int row = opaque(done + SheetFillers::thread() / CHUNKS);
-      Packed<Pair, 4> chunks[HELD];
+    for (int role = KEY; role <= VALUE; role++, at.advance(SLOTS)) {
+      Fill<SheetFillers> fill(ring, at);
 #pragma unroll
-      for (int i = 0; i < HELD; i++)
-        chunks[i] = Cache::load(sheets[0] + role * Cache::SHEET_BYTES, first + row + i * ROWS_AT_ONCE, chunk);
-      ring.await_empty(at);
-#pragma unroll
-      for (int i = 0; i < HELD; i++)
-        *reinterpret_cast<Packed<Pair, 4>*>(to + chunk_offset(KEYS, row + i * ROWS_AT_ONCE, chunk)) = chunks[i];
+      for (int i = 0; i < SLABS * PIECES; i++) {
+        const int row = i / PIECES * PAGE_POSITIONS + row_in_sheet(position);
+        fill.copy(memory + at.slot * SLOT_BYTES + i * BYTES,
+                  sheets[i % PIECES] + role * Cache::SHEET_BYTES + row * SLAB_ROW_BYTES, BYTES, Reads::AGAIN);
+      }
     }
-    ring.mark_filled(at.slot);
   }
 }
 
-DEVICE void stream_sheets(const AttentionArgs& args, const Queries& queries) {
-  const u32* pages = queries.pages(args);
-  const u32 last = queries.last_position();
-  Cursor at;
-  for (u32 position = Rounds(queries).start; position <= last; position += KEYS) {
-    // The last page stands in for any that the sequence lacks, all of whose positions are masked.
-    const u8* sheets[PIECES];
+// Fills the ring from sheets of codes, in *batches* of rows. A thread has the next two on their way from memory.
+DEVICE void decode_sheets(const AttentionArgs& args, const Queries& queries) {
+  static_assert(Cache::IS_SLABS || PIECES == 1);
+  constexpr int CHUNKS = PADDED_DIM / 8, ROWS_AT_ONCE = SheetFillers::THREADS / CHUNKS;
+  constexpr int HELD = smaller(KEYS / ROWS_AT_ONCE, 8), BATCH_ROWS = HELD * ROWS_AT_ONCE, BATCHES = KEYS / BATCH_ROWS;
+  const int chunk = SheetFillers::thread() % CHUNKS, row = SheetFillers::thread() / CHUNKS;
+  Q8Cache::Codes held[2][HELD];
+  // A round's batches are those of its keys, then those of its values.
+  const auto fetch = [&](const u8* sheet, u32 position, int batch) {
+    const u8* own = sheet + batch / BATCHES * Cache::SHEET_BYTES;
+    const int first = row_in_sheet(position) + batch % BATCHES * BATCH_ROWS + opaque(row);
 #pragma unroll
-    for (int i = 0; i < PIECES; i++)
-      sheets[i] = sheet_of(args, pages[smaller(position + i * PIECE_KEYS, last) / PAGE_POSITIONS], queries.kv_head);
-    const int first = KEYS < PAGE_POSITIONS ? position % PAGE_POSITIONS : 0;
+    for (int i = 0; i < HELD; i++) held[batch % 2][i] = Q8Cache::fetch(own, first + i * ROWS_AT_ONCE, chunk);
+  };
+  u32 position = Rounds(queries).start;
+  const u8* sheet = sheet_at(args, queries, position);
+  fetch(sheet, position, 0), fetch(sheet, position, 1);
 #pragma unroll 1
-    for (int role = KEY; role <= VALUE; role++, at.advance(SLOTS)) fill_slot(at, sheets, first, role);
+  for (Cursor at; position <= queries.last_position(); position += KEYS) {
+    const u8* next = sheet_at(args, queries, position + KEYS);
+#pragma unroll
+    for (int batch = 0; batch < 2 * BATCHES; batch++) {
+      if (batch % BATCHES == 0) ring.await_empty(at);
+      u8* to = memory + at.slot * SLOT_BYTES + batch % BATCHES * BATCH_ROWS * SLAB_ROW_BYTES;
+#pragma unroll
+      for (int i = 0; i < HELD; i++) {
+        // The swizzle repeats every 8 rows, which leaves constant offsets from a few addresses.
+        const int below = i * ROWS_AT_ONCE;
+        u8* place = to + chunk_offset(KEYS, row + below % 8, chunk) + below / 8 * 8 * SLAB_ROW_BYTES;
+        *reinterpret_cast<Packed<f16x2, 4>*>(place) = Q8Cache::decode(held[batch % 2][i]);
+      }
+      if ((batch + 1) % BATCHES == 0) ring.mark_filled(at.slot), at.advance(SLOTS);
+      batch + 2 < 2 * BATCHES ? fetch(sheet, position, batch + 2) : fetch(next, position + KEYS, batch % 2);
+    }
+    sheet = next;
   }
 }
 
@@ -295,6 +314,7 @@ DEVICE void attend(const AttentionArgs& args, const Queries& queries, int warp) 
       await_products<1>();
       ring.release(keys.slot);
       exponentiate(round);
+      complete(flash.totals[0] + flash.totals[1]);
     }
     await_products<0>();
     ring.release(values.slot);
@@ -319,8 +339,10 @@ KERNEL(AttentionArgs, (WARPS + COPYING_WARPS) * 32, 1) {
     attend(args, queries, warp);
   } else {
     give_registers<COPYING_REGISTERS>();
-    const auto stream = [&] { stream_sheets(args, queries); };
-    if (!Cache::IS_SLABS) stream();
-    if (Cache::IS_SLABS) SheetFillers::run(warp, stream);
+    if constexpr (Cache::IS_SLABS) {
+      SheetFillers::run(warp, [&] { copy_sheets(args, queries); });
+    } else {
+      decode_sheets(args, queries);
+    }
   }
 }

@@ -35,6 +35,19 @@ DEVICE void pin(FragmentA& a) {
   for (u32& block : a.blocks) asm volatile("" : "+r"(block)::"memory");
 }
 
+// The same fragment, as the result of arithmetic. Given words that come straight from a load, ptxas either serializes
+// the products, or loads the next words into registers that they are still reading.
+DEVICE void recompute(FragmentA& a) {
+#pragma unroll
+  for (u32& block : a.blocks) block = (f16x2{block} * constant_pair<1>()).bits;
+}
+
+// Keeps the work behind a value that is never negative ahead of the next `await_products`. The assembler sees no `pin`,
+// and would wait first and work afterwards, but it moves nothing across a branch that needs the value.
+DEVICE void complete(f32 never_negative) {
+  if (never_negative < 0) __nanosleep(0);
+}
+
 // The warpgroup that copies keeps KEPT registers a thread, and hands the rest to the WARPS warps that multiply.
 template <int KEPT = 32>
 DEVICE void give_registers() {

@@ -46,17 +46,30 @@ struct Q8Cache {
     return decode(codes, 0, scale);
   }
 
-  static DEVICE Packed<Pair, 4> load(const u8* sheet, int slot, int chunk) {
-    const u32 element = slot * PADDED_DIM + chunk * 8;
-    const auto codes = *reinterpret_cast<const Packed<u32, 2>*>(sheet + element);
-    const f16 scale = reinterpret_cast<const f16*>(sheet + CODE_BYTES)[element / 32];
-    return {decode(codes.at[0], 0, scale), decode(codes.at[0], 1, scale), decode(codes.at[1], 0, scale),
-            decode(codes.at[1], 1, scale)};
+  // One chunk, as it is stored.
+  struct Codes {
+    Packed<u32, 2> words;
+    f16 scale;
+  };
+
+  static DEVICE Codes fetch(const u8* sheet, int slot, int chunk) {
+    const int element = slot * PADDED_DIM + chunk * 8, block = slot * (PADDED_DIM / 32) + u32(chunk) / 4;
+    return {*reinterpret_cast<const Packed<u32, 2>*>(sheet + element),
+            reinterpret_cast<const f16*>(sheet + CODE_BYTES)[block]};
   }
 
+  static DEVICE Packed<Pair, 4> decode(const Codes& codes) {
+    const auto pair = [&](int i) { return decode(codes.words.at[i / 2], i % 2, codes.scale); };
+    return {pair(0), pair(1), pair(2), pair(3)};
+  }
+
+  static DEVICE Packed<Pair, 4> load(const u8* sheet, int slot, int chunk) { return decode(fetch(sheet, slot, chunk)); }
+
  private:
+  // Under the upper byte of 1,024, a code reads as 1,024 more than itself.
   static DEVICE Pair decode(u32 codes, int pair, f16 scale) {
-    return integer_pair<128>(pick_bytes(codes, 0, pair ? 0x4342 : 0x4140)) * both_first({scale.bits});
+    const f16x2 raised{pick_bytes(codes, constant_pair<1024>().bits, pair ? 0x5352 : 0x5150)};
+    return (raised - constant_pair<1024 + 128>()) * both_first({scale.bits});
   }
 };
 
