@@ -1,17 +1,24 @@
 // Matmul for many rows, at the speed of the tensor cores.
-// Constants: BLOCKS, WARPS, STRIPS, ROWS, SLOT_SLABS, Kinds, Epilogue.
+// Constants: BLOCKS, WARPS, TEAMS, STRIPS, ROWS, SLOT_SPANS, SLOT_SLABS, Kinds, Epilogue.
 //
 // A persistent cluster of BLOCKS blocks computes *patches* of ROWS rows. The first WARPS warps of each block decode
 // STRIPS strips each into registers, as operand A; with wgmma they decode the next few octets while the last are
-// multiplied. The other warps fill two rings: one with a tile of each strip, and one with SLOT_SLABS slabs of the
-// operand at a time, which the cluster reads once for all its blocks.
+// multiplied. The other warps fill two rings: one with SLOT_SPANS spans of each strip at a time, and one with
+// SLOT_SLABS slabs of the operand, which the cluster reads once for all its blocks.
+//
+// With two TEAMS, the two halves of those WARPS take patches in turn, so that one multiplies while the other writes its
+// results.
 #include "epilogue.cuh"
 #include "problem.cuh"
 #include "wgmma.cuh"
 #include "work_share.cuh"
 
-constexpr int BLOCK_STRIPS = WARPS * STRIPS, SLAB_BYTES = ROWS * SLAB_ROW_BYTES;
-constexpr int SLOT_OCTETS = SLOT_SLABS * 2, GROUP_OCTETS = HAS_WGMMA && STRIPS == 1 ? 2 : 1;
+constexpr int TEAM_WARPS = WARPS / TEAMS, BLOCK_STRIPS = TEAM_WARPS * STRIPS, SLAB_BYTES = ROWS * SLAB_ROW_BYTES;
+constexpr int SLOT_OCTETS = SLOT_SLABS * 2;
+// The octets whose products are one group. Teams lack the registers for two. In ragged tiles ptxas serializes groups
+// that have no branch between them, so no slot of the operand may hold more than two.
+constexpr int GROUP_OCTETS = HAS_WGMMA && TEAMS == 1 ? 2 : 1;
+static_assert(!HAS_WGMMA || SLOT_OCTETS <= 2 * GROUP_OCTETS);
 
 using WeightFillers = Fillers<WARPS, 2>;
 using OperandFillers = Fillers<WARPS + 2, 2>;
@@ -25,6 +32,10 @@ struct Rings {
   DEVICE u8* weight_slot(const TiledArgs& args, int slot) const {
     return operand_slot(args.operand_slots) + slot * args.weight_slot_bytes;
   }
+};
+
+struct Range {
+  int first, end;
 };
 
 struct Patch {
@@ -49,11 +60,30 @@ struct Patch {
 #endif
   }
 
-  // The shared expert's rows may differ in length from the others'.
-  DEVICE int end_tile(const Work& work) const {
-    return GROUPED ? divide_up(problem.x().width, TILE_COLUMNS) : work.end_tile;
+  // The share of a row that `work` covers, in units of which a tile has PER_TILE. The shared expert's rows may differ
+  // in length from the others'.
+  template <int PER_TILE>
+  DEVICE Range units(const Work& work) const {
+    const int end = GROUPED ? divide_up(problem.x().width, TILE_COLUMNS) : work.end_tile;
+    if (PER_TILE == 1) return {work.first_tile, end};
+    const int spans = divide_up(problem.x().width, SPAN_COLUMNS);
+    return {work.first_tile * PER_TILE, smaller(end * 2, spans) * (PER_TILE / 2)};
   }
+
+  DEVICE Range weight_slots(const Work& work) const { return units<2 / SLOT_SPANS>(work); }
+  DEVICE Range operand_slots(const Work& work) const { return units<4 / SLOT_SLABS>(work); }
 };
+
+// Copies a span of some strips, and lays it out as their tiles would be if the row were no longer. Only f16 is cut so,
+// as its packets have no padding.
+DEVICE void copy_span(Fill<WeightFillers>& fill, u8* to, const u8* tiles, int strips, int runs, int span, Reads reads) {
+  constexpr int RUN_BYTES = 8 * RUN_COLUMNS * sizeof(f16);
+  const int bytes = smaller(runs - span * 4, 4) * RUN_BYTES;
+  const u8* from = tiles + span * 4 * RUN_BYTES;
+#pragma unroll 1
+  for (int half = 0; half < 2 * strips; half++, to += bytes, from += runs * RUN_BYTES)
+    fill.copy(to, from, bytes, reads);
+}
 
 DEVICE void stream_weights(const TiledArgs& args, const Rings& rings) {
   if (GROUPED) await_previous_launch();
@@ -63,12 +93,19 @@ DEVICE void stream_weights(const TiledArgs& args, const Rings& rings) {
     const Patch patch = Patch::of(args, work.patch);
     const Matrix matrix = patch.problem.part().matrix;
     const int strips = smaller(BLOCK_STRIPS, matrix.strips - patch.first_strip);
+    const Range slots = patch.weight_slots(work);
 #pragma unroll 1
-    for (int tile = work.first_tile; tile < patch.end_tile(work); tile++, at.advance(args.weight_slots)) {
+    for (int slot = slots.first; slot < slots.end; slot++, at.advance(args.weight_slots)) {
       Fill<WeightFillers> fill(rings.weights, at);
       if (strips <= 0) continue;
-      fill.copy(rings.weight_slot(args, at.slot), tile_of(matrix, patch.first_strip, tile),
-                strips * bytes_of(matrix, tile), args.row_patches == 1 ? Reads::ONCE : Reads::AGAIN);
+      const int tile = SLOT_SPANS == 2 ? slot : slot / 2;
+      const Reads reads = args.row_patches == 1 ? Reads::ONCE : Reads::AGAIN;
+      u8 *to = rings.weight_slot(args, at.slot), *from = tile_of(matrix, patch.first_strip, tile);
+      if constexpr (SLOT_SPANS == 2) {
+        fill.copy(to, from, strips * bytes_of(matrix, tile), reads);
+      } else {
+        copy_span(fill, to, from, strips, runs_in_tile(patch.problem.x().width, tile), slot % 2, reads);
+      }
     }
   }
 }
@@ -80,14 +117,13 @@ DEVICE void stream_operand(const TiledArgs& args, const Rings& rings) {
   for (Work work; share.next(work);) {
     const Patch patch = Patch::of(args, work.patch);
     const Activations& x = patch.problem.x();
-    const int slabs = divide_up(x.width, SPAN_COLUMNS) * 2;
+    const Range slots = patch.operand_slots(work);
     const u32 slab_stride = x.rows * SLAB_ROW_BYTES;
     const int first_row = patch.first_row, bytes = smaller(ROWS, x.rows - first_row) * SLAB_ROW_BYTES;
     const u8* first = x.operand + first_row * SLAB_ROW_BYTES;
 #pragma unroll 1
-    for (int slab = work.first_tile * 4; slab < smaller(work.end_tile * 4, slabs);
-         slab += SLOT_SLABS, at.advance(args.operand_slots)) {
-      const u8* from = first + u64(slab_stride) * u32(slab);
+    for (int slot = slots.first; slot < slots.end; slot++, at.advance(args.operand_slots)) {
+      const u8* from = first + u64(slab_stride) * u32(slot * SLOT_SLABS);
       Fill<OperandFillers> fill(rings.operand, at);
 #pragma unroll
       for (int i = 0; i < SLOT_SLABS; i++)
@@ -100,7 +136,9 @@ DEVICE void stream_operand(const TiledArgs& args, const Rings& rings) {
 struct Multiplier {
   const TiledArgs& args;
   const Rings rings;
+  // Within its team.
   const int warp;
+  Turns turns;
   Cursor weights_at, operand_at;
   f32 sums[STRIPS * ROWS / 2];
 
@@ -135,29 +173,49 @@ struct Multiplier {
 #endif
   }
 
+  // The usual lengths have code of their own, with no branch in it.
+  template <class Weights>
+  DEVICE void load(Weights (&weights)[STRIPS], int runs, int span) const {
+    const auto load_strips = [&](int runs) {
+      const u8* tiles = rings.weight_slot(args, weights_at.slot) + warp * STRIPS * Weights::bytes(runs);
+#pragma unroll
+      for (int strip = 0; strip < STRIPS; strip++)
+        weights[strip].load(tiles + strip * Weights::bytes(runs), runs, span, lane_index());
+    };
+    runs == TILE_RUNS ? load_strips(TILE_RUNS) : runs == 4 && span == 0 ? load_strips(4) : load_strips(runs);
+  }
+
   template <class Weights>
   DEVICE void multiply(const Patch& patch, const Work& work) {
+    const Range slots = patch.weight_slots(work);
     // The operand's last slot, which products may still be reading.
     int in_use = -1;
 #pragma unroll 1
-    for (int tile = work.first_tile; tile < patch.end_tile(work); tile++, weights_at.advance(args.weight_slots)) {
-      const int runs = Weights::runs(patch.problem.x().width, tile);
-      const u8* tiles = rings.weight_slot(args, weights_at.slot) + warp * STRIPS * Weights::bytes(runs);
+    for (int slot = slots.first; slot < slots.end; slot++, weights_at.advance(args.weight_slots)) {
+      const int width = patch.problem.x().width;
+      const int runs =
+          SLOT_SPANS == 2 ? Weights::runs(width, slot) : smaller(Weights::runs(width, slot / 2) - slot % 2 * 4, 4);
       Weights weights[STRIPS];
       rings.weights.await_full(weights_at);
 #pragma unroll
-      for (int octet = 0; octet < 8; octet += GROUP_OCTETS) {
+      for (int octet = 0; octet < SLOT_SPANS * 4; octet += GROUP_OCTETS) {
         const int span = octet / 4;
-        if (span * 4 >= runs) break;
+        if (span == 1 && runs <= 4) break;
+        if (octet % 4 == 0) load(weights, runs, span);
         FragmentA a[GROUP_OCTETS][STRIPS][2];
 #pragma unroll
         for (int strip = 0; strip < STRIPS; strip++) {
-          if (octet % 4 == 0) weights[strip].load(tiles + strip * Weights::bytes(runs), runs, span, lane_index());
 #pragma unroll
           for (int i = 0; i < GROUP_OCTETS; i++) decode_fragments(weights[strip], span, octet % 4 + i, a[i][strip]);
         }
+        if constexpr (HAS_WGMMA && Weights::HAS_DECODED_HALF) {
+#pragma unroll
+          for (int i = 0; i < GROUP_OCTETS * STRIPS * 2; i++) recompute((&a[0][0][0])[i]);
+        }
         if (octet % SLOT_OCTETS == 0) rings.operand.await_full(operand_at);
         multiply_octets(a, octet % SLOT_OCTETS);
+        // With this team's last slots in hand, the other cannot take an earlier filling of a slot for its own.
+        if (octet % 4 == 4 - SLOT_OCTETS && slot + 1 == slots.end && (span == 1 || runs <= 4)) turns.pass();
         if (octet == Weights::LAST_SPAN_LOADED * 4 || (octet == 0 && runs <= 4)) rings.weights.release(weights_at.slot);
         await_products<1>();
         if (octet % SLOT_OCTETS == 0 && in_use >= 0) rings.operand.release<BLOCKS>(in_use);
@@ -206,8 +264,14 @@ struct Multiplier {
   DEVICE void run() {
     WorkShare share(args);
     await_previous_launch();
-    for (Work work; share.next(work);) {
+    for (Work work; share.next(work); turns.advance()) {
       const Patch patch = Patch::of(args, work.patch);
+      if (!turns.is_own()) {
+        const Range weights = patch.weight_slots(work), operand = patch.operand_slots(work);
+        weights_at.skip(weights.end - weights.first, args.weight_slots);
+        operand_at.skip(operand.end - operand.first, args.operand_slots);
+        continue;
+      }
       const int first_strip = patch.first_strip + warp * STRIPS;
       if (first_strip + STRIPS <= patch.problem.part().matrix.strips)
         prefetch_to_l2(patch.problem.part().matrix.factors + first_strip * 8, STRIPS * 8 * sizeof(f32x2));
@@ -215,12 +279,14 @@ struct Multiplier {
 #pragma unroll
         for (f32& sum : sums) sum = 0;
         pin(sums);
+        turns.await();
         multiply<decltype(weights)>(patch, work);
       });
-      if (!GROUPED && !share.join<BLOCKS * WARPS>(work, blockIdx.x % BLOCKS * WARPS + warp, sums)) continue;
+      if (!GROUPED && !share.join<BLOCKS * TEAM_WARPS>(work, blockIdx.x % BLOCKS * TEAM_WARPS + warp, sums)) continue;
 #pragma unroll
       for (int strip = 0; strip < STRIPS; strip++) finish(patch, strip);
     }
+    if (turns.is_own()) turns.await();
   }
 };
 
@@ -232,13 +298,13 @@ KERNEL(TiledArgs, (WARPS + 4) * 32, 1) {
   Ring* both = held(barriers);
   const Rings rings{held(memory), both[0], both[1]};
   Kinds::load_tables(threadIdx.x, blockDim.x);
-  rings.weights.init(warp, WARPS, WeightFillers::ARRIVALS);
-  rings.operand.init(warp, BLOCKS * WARPS, OperandFillers::ARRIVALS);
+  rings.weights.init(warp, TEAM_WARPS, WeightFillers::ARRIVALS);
+  rings.operand.init(warp, BLOCKS * TEAM_WARPS, OperandFillers::ARRIVALS);
   fence_for_async_units();
   sync_cluster<BLOCKS>();
   if (warp < WARPS) {
     take_registers<WARPS>();
-    Multiplier{args, rings, warp}.run();
+    Multiplier{args, rings, TEAMS == 1 ? warp : warp % TEAM_WARPS, Turns(warp / TEAM_WARPS)}.run();
     // A block must outlast the other's arrivals at its barriers.
     if (BLOCKS > 1) sync_cluster<BLOCKS>();
   } else {

@@ -177,6 +177,11 @@ struct Cursor {
   DEVICE void advance(int slots) {
     if (++slot == slots) slot = 0, parity ^= 1;
   }
+
+  DEVICE void skip(u32 count, u32 slots) {
+    parity ^= (slot + count) / slots % 2;
+    slot = (slot + count) % slots;
+  }
 };
 
 // The warps that fill a ring. Where there are bulk copies, one thread of the first is enough.

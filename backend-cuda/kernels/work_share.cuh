@@ -81,3 +81,25 @@ class WorkShare {
   // Where a worker's share begins among the tiles of the patches that are cut.
   DEVICE int start(int of) const { return args.cut_patches * depth * smaller(of, args.sharers) / args.sharers; }
 };
+
+// Which of a block's TEAMS, of WARPS warps in all, has each piece of work. Every turn that is passed must be awaited.
+class Turns {
+ public:
+  explicit DEVICE Turns(int team) : team(team) {}
+
+  DEVICE bool is_own() const { return TEAMS == 1 || count % TEAMS == team; }
+  DEVICE void advance() { count++; }
+
+  DEVICE void await() const {
+    if (TEAMS > 1 && count > 0) sync_warps(1 + team, WARPS);
+  }
+
+  DEVICE void pass() const {
+    if (TEAMS > 1) announce_to_warps(2 - team, WARPS);
+  }
+
+ private:
+  static_assert(TEAMS <= 2);
+  const int team;
+  u32 count = 0;
+};

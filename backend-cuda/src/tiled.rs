@@ -1,6 +1,7 @@
 //! Chooses the patches of `matmul_tiled.cu`, and how blocks share them, by a model of their time.
 
-use castiron_gpu::{Context, Kernel, KernelId, KernelSet, Launch, MatmulShape, args::MatmulArgs};
+use castiron_gpu::{Context, Kernel, KernelId, KernelSet, Launch, MatmulShape, args::MatmulArgs, format::Format};
+use castiron_graph::WeightType;
 
 use crate::{
     args::{RING_SLOTS, TiledArgs},
@@ -28,10 +29,12 @@ struct Patch {
     /// For each warp.
     strips: usize,
     rows: usize,
+    /// Of warps. Two take patches in turn.
+    teams: usize,
 }
 
 const fn patch(warps: usize, strips: usize, rows: usize) -> Patch {
-    Patch { blocks: 1, warps, strips, rows }
+    Patch { blocks: 1, warps, strips, rows, teams: 1 }
 }
 
 const fn paired(patch: Patch) -> Patch {
@@ -50,12 +53,23 @@ const WGMMA_PATCHES: &[Patch] = &[
 const GROUPED_WGMMA_PATCHES: &[Patch] =
     &[patch(8, 2, 32), patch(8, 2, 64), paired(patch(8, 1, 128)), paired(patch(8, 1, 256))];
 const MMA_PATCHES: &[Patch] = &[patch(8, 1, 32), patch(8, 1, 64), patch(8, 2, 64)];
+/// One team writes its results while the other multiplies. But a lone team leaves gaps between its products, which cost
+/// more than that saves in rows of over [`MOST_TILES_IN_TURNS`].
+const PATCH_IN_TURNS: Patch = Patch { teams: 2, ..paired(patch(8, 2, 128)) };
+const MOST_TILES_IN_TURNS: usize = 4;
+/// Its sums leave no registers for a format whose slots have more bytes.
+const WIDEST_SLOT_IN_TURNS: usize = 44;
 /// For wide formats in little shared memory.
 const SMALLEST_PATCH: Patch = patch(4, 1, 32);
 
 impl Patch {
     fn block_strips(self) -> usize {
-        self.warps * self.strips
+        self.warps / self.teams * self.strips
+    }
+
+    /// The measure of its work: strips times rows for each warp, if all the teams shared it.
+    fn sums(self) -> usize {
+        self.strips * self.rows / self.teams
     }
 
     fn workers(self, multiprocessors: usize) -> usize {
@@ -63,7 +77,7 @@ impl Patch {
     }
 
     fn slot_slabs(self) -> usize {
-        if self.rows <= 128 { 2 } else { 1 }
+        if self.rows <= 128 && self.teams == 1 { 2 } else { 1 }
     }
 
     fn operand_slot_bytes(self) -> usize {
@@ -75,8 +89,14 @@ impl Patch {
 struct Variant {
     patch: Patch,
     kernel: KernelId,
+    rings: Rings,
+}
+
+#[derive(Clone, Copy)]
+struct Rings {
     operand_slots: usize,
     weight_slots: usize,
+    weight_slot_bytes: usize,
 }
 
 /// How blocks share the patches.
@@ -93,46 +113,66 @@ pub(crate) struct TiledMatmul {
     variants: Vec<Variant>,
 }
 
+/// Experts gain nothing from turns.
+fn suits_turns(shape: &MatmulShape) -> bool {
+    let is_narrow = shape.kinds().concat().iter().all(|format| format.own <= WIDEST_SLOT_IN_TURNS);
+    shape.routing.is_none() && shape.tiles() <= MOST_TILES_IN_TURNS && is_narrow
+}
+
+/// The spans in a slot of the weights' ring. Whole tiles of f16 are so large that the operand's copies would wait behind
+/// them.
+fn slot_spans(target: Target, shape: &MatmulShape, patch: Patch) -> usize {
+    let is_f16 = shape.kinds() == [[Format::of(WeightType::F16); 2]];
+    if is_f16 && target.has_wgmma && patch.rows > 128 { 1 } else { 2 }
+}
+
 /// The slots of the operand's ring and of the weights', which look about as far ahead as each other.
-fn rings(target: Target, shape: &MatmulShape, patch: Patch) -> Option<(usize, usize)> {
+fn rings(target: Target, shape: &MatmulShape, patch: Patch) -> Option<Rings> {
+    let spans = slot_spans(target, shape, patch);
+    let weight_slot_bytes = patch.block_strips() * shape.tile_bytes() / 2 * spans;
     let room = target.shared_bytes - DECLARED_SHARED_BYTES - shape.table_bytes().next_multiple_of(1 << 10);
     let fits = |&(operands, weights): &(usize, usize)| {
         operands.max(weights) <= RING_SLOTS
-            && operands * patch.operand_slot_bytes() + weights * patch.block_strips() * shape.tile_bytes() <= room
+            && operands * patch.operand_slot_bytes() + weights * weight_slot_bytes <= room
     };
     // wgmma frees a slot of the operand only after it has begun on the next.
     let fewest = Some(if target.has_wgmma { (3, 2) } else { (2, 1) }).filter(fits);
     let grow = |&(operands, weights): &(usize, usize)| {
         let mut choices = [(operands + 1, weights), (operands, weights + 1)];
-        if operands * patch.slot_slabs() >= weights * SLABS_IN_TILE {
+        if operands * patch.slot_slabs() >= weights * spans * SLABS_IN_TILE / 2 {
             choices.reverse();
         }
         choices.into_iter().find(fits)
     };
-    std::iter::successors(fewest, grow).last()
+    let (operand_slots, weight_slots) = std::iter::successors(fewest, grow).last()?;
+    Some(Rings { operand_slots, weight_slots, weight_slot_bytes })
 }
 
 impl TiledMatmul {
     pub(crate) fn new(target: Target, shape: &MatmulShape, set: &mut KernelSet) -> Self {
         let mut variant = |&patch: &Patch| {
-            let (operand_slots, weight_slots) = rings(target, shape, patch)?;
+            let rings = rings(target, shape, patch)?;
             let cluster = if patch.blocks > 1 { "__cluster_dims__(BLOCKS, 1, 1)" } else { "" };
             let kernel = shape
                 .skeleton(Kernel::new("matmul_tiled").line(format_args!("#define KERNEL_ATTRIBUTES {cluster}")))
                 .label(format_args!("{}x{}", patch.blocks * patch.block_strips() * 16, patch.rows))
+                .constant("TEAMS", patch.teams)
                 .constant("BLOCKS", patch.blocks)
                 .constant("WARPS", patch.warps)
                 .constant("STRIPS", patch.strips)
                 .constant("ROWS", patch.rows)
-                .constant("SLOT_SLABS", patch.slot_slabs());
-            Some(Variant { patch, kernel: set.add(kernel), operand_slots, weight_slots })
+                .constant("SLOT_SLABS", patch.slot_slabs())
+                .constant("SLOT_SPANS", slot_spans(target, shape, patch));
+            let kernel = if patch.teams > 1 { kernel.label("turns") } else { kernel };
+            Some(Variant { patch, kernel: set.add(kernel), rings })
         };
         let patches = match (target.has_wgmma, shape.routing) {
             (true, None) => WGMMA_PATCHES,
             (true, Some(_)) => GROUPED_WGMMA_PATCHES,
             (false, _) => MMA_PATCHES,
         };
-        let mut variants: Vec<_> = patches.iter().filter_map(&mut variant).collect();
+        let in_turns = (target.has_wgmma && suits_turns(shape)).then_some(&PATCH_IN_TURNS);
+        let mut variants: Vec<_> = patches.iter().chain(in_turns).filter_map(&mut variant).collect();
         if variants.is_empty() {
             variants.extend(variant(&SMALLEST_PATCH));
         }
@@ -163,19 +203,23 @@ impl TiledMatmul {
 
     /// The clocks of the slowest block, with constants fitted on Hopper.
     fn clocks(&self, patch: Patch, schedule: Schedule, multiprocessors: usize) -> usize {
-        let (tiles, sums) = (self.shape.parts[0].tiles(), patch.strips * patch.rows);
+        let (tiles, sums) = (self.shape.parts[0].tiles(), patch.sums());
         // wgmma takes operand A from registers no faster for fewer than 64 rows.
         let tile = match patch.rows {
             rows if !self.has_wgmma => patch.strips * (rows * 26 + 500) + rows * 6,
             ..=32 => patch.strips * 900 + 350,
             rows @ ..=64 => patch.strips * rows * 16 + 420,
-            rows => patch.strips * rows * 16 + 200,
+            _ if patch.teams > 1 => sums * 16 + 400,
+            _ => sums * 16 + 200,
         };
         let bytes =
             patch.block_strips() * self.shape.tile_bytes() + SLABS_IN_TILE * patch.rows * SLAB_ROW_BYTES / patch.blocks;
         let tile = tile.max(bytes / 36);
         let epilogue = 2300 + sums * 27;
-        let mut clocks = schedule.whole.div_ceil(patch.workers(multiprocessors)) * (tiles * tile + epilogue);
+        // The other team's products hide part of every epilogue but the last.
+        let hidden = if patch.teams > 1 { sums * 9 } else { 0 };
+        let rounds = schedule.whole.div_ceil(patch.workers(multiprocessors));
+        let mut clocks = rounds * (tiles * tile + epilogue - hidden) + if schedule.cut == 0 { hidden } else { 0 };
         if schedule.cut > 0 {
             let unaligned = usize::from(!schedule.sharers.is_multiple_of(schedule.cut));
             let others = schedule.sharers / schedule.cut - 1 + unaligned;
@@ -244,15 +288,15 @@ impl TiledMatmul {
     }
 
     fn launch_variant(&self, variant: &Variant, workers: usize, args: TiledArgs) -> Launch {
-        let (patch, weight_slot_bytes) = (variant.patch, variant.patch.block_strips() * self.shape.tile_bytes());
+        let (patch, Rings { operand_slots, weight_slots, weight_slot_bytes }) = (variant.patch, variant.rings);
         let args = TiledArgs {
-            operand_slots: variant.operand_slots as i32,
-            weight_slots: variant.weight_slots as i32,
+            operand_slots: operand_slots as i32,
+            weight_slots: weight_slots as i32,
             weight_slot_bytes: weight_slot_bytes as i32,
             ..args
         };
         Launch {
-            shared_bytes: variant.operand_slots * patch.operand_slot_bytes() + variant.weight_slots * weight_slot_bytes,
+            shared_bytes: operand_slots * patch.operand_slot_bytes() + weight_slots * weight_slot_bytes,
             ..Launch::new(variant.kernel, [workers * patch.blocks, 1], (patch.warps + COPYING_WARPS) * 32, args)
         }
     }

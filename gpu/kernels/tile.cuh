@@ -112,6 +112,7 @@ template <class Upper, class Lower, bool RAGGED>
 struct Tile {
   // The last span for which `load` reads memory.
   static constexpr int LAST_SPAN_LOADED = Upper::RUNS == 2 && Lower::RUNS == 2 ? 0 : 1;
+  static constexpr bool HAS_DECODED_HALF = Upper::IS_DECODED || Lower::IS_DECODED;
 
   typename Upper::Slot upper;
   typename Lower::Slot lower;

@@ -68,6 +68,23 @@ fn many_rows_cover_every_patch_and_leave_no_sharer_empty() {
     });
 }
 
+#[test]
+fn only_many_patches_of_short_rows_are_taken_in_turns() {
+    let takes_turns = |outputs: usize, columns: usize, rows| {
+        let (format, mut set) = (Format::of(WeightType::Q4_0), KernelSet::default());
+        let parts = vec![Tiling { upper: format, lower: format, strips: outputs.div_ceil(16), columns }];
+        let shape = MatmulShape { parts, gate: None, routing: None, may_prepare: false };
+        let mut args = MatmulArgs::default();
+        (args.x.rows, args.x.width) = (rows, columns as i32);
+        let launch = Target::new("sm_90a", None).unwrap().matmul(&shape, &mut set).launch(args, None, &context(132));
+        let turns = set.kernels().iter().find(|kernel| kernel.name().ends_with("turns")).cloned();
+        turns.is_some_and(|kernel| set.add(kernel) == launch.kernel)
+    };
+    // The second is the conformance table's case for them.
+    assert!(takes_turns(28_672, 896, 512) && takes_turns(17_000, 160, 260));
+    assert!(!takes_turns(4096, 896, 512) && !takes_turns(28_672, 4096, 512));
+}
+
 /// Llama's, gpt-oss's, Gemma 4's two, and the widest.
 fn attention_shapes() -> [Attention; 5] {
     [(32, 8, 128, None), (64, 8, 64, Some(128)), (16, 8, 256, Some(1000)), (16, 2, 512, None), (1, 1, 1024, Some(70))]

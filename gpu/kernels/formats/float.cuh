@@ -6,6 +6,7 @@
 template <class Stored>
 struct Float : Format<1, 64, 0> {
   static constexpr f32 UNIT = 1;
+  static constexpr bool IS_DECODED = true;
 
   static DEVICE f32 peak(Run run) {
     u32 peak = 0;

@@ -44,6 +44,8 @@ struct Run {
 template <int RUNS_, int OWN_, int SHARED_, int SHARERS_ = 4>
 struct Format {
   static constexpr int RUNS = RUNS_, OWN = OWN_, SHARED = SHARED_, SHARERS = SHARERS_, TABLE_BYTES = 0;
+  // Whether `decode` only hands on the slot's words.
+  static constexpr bool IS_DECODED = false;
   struct Slot {
     u32 own[divide_up(OWN, 4)];
     u32 shared;

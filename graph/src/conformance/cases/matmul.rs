@@ -37,6 +37,8 @@ pub(super) fn add(table: &mut Table) {
         // More outputs than a device takes in one wave.
         (Q4_K, 50_257, 256, &[1, 20]),
         (Q8_0, 73_448, 32, &[1, 50]),
+        // Short rows, in several patches for each of a large GPU's multiprocessors.
+        (Q4_0, 17_000, 160, &[260]),
         // Several tiles each way.
         (Q4_K, 1100, 1024, &[600, 257]),
     ] {
