@@ -45,13 +45,14 @@ impl Guard {
 
     fn apply(self, state: &State, operands: &Value) -> Result<Value, Error> {
         let mut operands = Vec::from_iter(operands.try_iter()?);
-        let repeats = operands.first().and_then(Value::len).unwrap_or(1);
+        let mut repeats = 0;
         for (index, operand) in operands.iter_mut().enumerate() {
             pay(state, operand.as_str().map_or(0, str::len) / BYTES_READ_PER_FUEL)?;
             *operand = listed(state, operand)?;
             match (self, index) {
                 (Self::Index, 0) | (Self::Keep, 1) => {}
-                (Self::Repeat, 1..) => pay(state, repeats.saturating_mul(weigh(state, operand, 0)? - 1))?,
+                (Self::Repeat, 0) => repeats = weigh(state, operand, 0)?.max(operand.len().unwrap_or(0)),
+                (Self::Repeat, _) => pay(state, repeats.saturating_mul(weigh(state, operand, 0)? - 1))?,
                 (Self::Keep, _) => *operand = pay_for_contents(state, operand).and_then(|()| copied(operand))?,
                 _ => pay_for_contents(state, operand)?,
             }

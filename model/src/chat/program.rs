@@ -22,6 +22,8 @@ const SHALLOW_FILTERS: [&str; 6] = ["length", "count", "default", "d", "first", 
 const SHALLOW_TESTS: [&str; 7] = ["defined", "undefined", "none", "string", "mapping", "iterable", "sequence"];
 /// Filters that apply their arguments to each item.
 const REPEATING_FILTERS: [&str; 5] = ["map", "select", "reject", "selectattr", "rejectattr"];
+/// Each argument of `map` may name `map` again, which then calls itself.
+const MAX_REPEATED_ARGUMENTS: u16 = 16;
 
 self_cell::self_cell! {
     pub(super) struct Program {
@@ -37,7 +39,9 @@ impl Program {
         Self::try_new(source, |source| {
             let mut generator = CodeGenerator::new(name, source);
             generator.compile_stmt(&machinery::parse(source, name, syntax)?);
-            Ok(guarded(&generator.finish().0))
+            let (plain, _) = generator.finish();
+            (0..).map_while(|index| plain.get(index)).try_for_each(check_arguments)?;
+            Ok(guarded(&plain))
         })
     }
 
@@ -78,6 +82,18 @@ fn check_chains(source: &str, syntax: SyntaxConfig) -> Result<(), Error> {
         }
     }
     Ok(())
+}
+
+fn check_arguments(instruction: &Instruction) -> Result<(), Error> {
+    match *instruction {
+        // The count includes the filter's input.
+        Instruction::ApplyFilter(name, count, _)
+            if REPEATING_FILTERS.contains(&name) && count.is_none_or(|count| count - 1 > MAX_REPEATED_ARGUMENTS) =>
+        {
+            Err(failure(format!("`{name}` has a limit of {MAX_REPEATED_ARGUMENTS} arguments, each written out")))
+        }
+        _ => Ok(()),
+    }
 }
 
 fn guarded<'a>(plain: &Instructions<'a>) -> Instructions<'a> {

@@ -103,6 +103,9 @@ fn the_longest_chains_compile_and_longer_ones_are_refused() {
     chains(2040).iter().for_each(|source| drop(render(source).unwrap()));
     assert_eq!(render(&format!("{{{{ [{}] | length }}}}", "'a', 1, ".repeat(5000))).unwrap(), "10000");
     chains(2100).iter().for_each(|source| assert_refused(source, "past the limit"));
+    for arguments in ["*['map'] * 100000".into(), "'map', ".repeat(17)] {
+        assert_refused(&format!("{{{{ ['a'] | map({arguments}) }}}}"), "a limit of 16 arguments");
+    }
     assert_refused(&"a".repeat((1 << 20) + 1), "past the limit of 1048576 bytes");
 }
 
