@@ -79,8 +79,8 @@ pub(crate) fn place(graph: &Graph, first: &Device, trained_context: usize, optio
         // The system would grant the parts one by one, and then end the process.
         let on_cpu =
             placed.iter().flat_map(|placed| &placed.placement.shares).find(|share| share.device == DeviceChoice::Cpu);
-        if let Some(share) = on_cpu.filter(|share| share.weights > installed) {
-            return Err(graph::Error::OutOfMemory { needed: share.weights, free: installed }.into());
+        if let Some(needed) = on_cpu.map(|share| share.weights + share.cache).filter(|&needed| needed > installed) {
+            return Err(graph::Error::OutOfMemory { needed, free: installed }.into());
         }
     }
     Ok(placed.expect("the last attempt places it or fails"))

@@ -4,7 +4,7 @@ mod constants;
 mod lower;
 mod rope;
 
-use std::{collections::HashSet, sync::Arc};
+use std::{collections::HashMap, sync::Arc};
 
 use castiron_graph::{CacheType, Footprint, Graph, Result, Rows, Signature, Weight};
 
@@ -48,8 +48,8 @@ pub(crate) struct Cargo {
 pub(crate) struct Loan {
     pub(crate) guest: usize,
     pub(crate) fewest_rows: usize,
-    /// The addresses of the guest's weights.
-    pub(crate) weights: HashSet<usize>,
+    /// By address, the guest's weights, each with the routed expert that it belongs to.
+    pub(crate) weights: HashMap<usize, Option<usize>>,
     pub(crate) matrices: Vec<Shipment>,
     pub(crate) bytes: usize,
 }

@@ -1,9 +1,12 @@
 //! Lends the device a guest's matrices for a long step.
 //!
 //! They cross the bus straight from the guest's own copy, and are repacked into one slot. The next guest's are on their way
-//! while this one's are in use.
+//! while this one's are in use, but for experts, which are sent for once it is known that they have rows.
 
-use std::collections::{BTreeMap, HashMap, hash_map::Entry};
+use std::{
+    collections::{BTreeMap, HashMap, hash_map::Entry},
+    sync::Arc,
+};
 
 use castiron_graph::{Error, GuestPlan, Interleaved, Result};
 
@@ -33,20 +36,21 @@ struct Batch {
     from: Address<u8>,
     bytes: usize,
     repacks: Vec<Repack>,
+    /// The routed expert that it belongs to.
+    expert: Option<usize>,
 }
 
 struct Convoy {
     batches: Vec<Batch>,
     /// What they take of the slot.
     tiled_bytes: usize,
-    fewest_rows: usize,
 }
 
 pub(crate) struct Streamer {
     stages: Vec<Stage>,
     /// By guest.
     convoys: BTreeMap<usize, Convoy>,
-    /// The guest whose matrices are in the slot, or on their way.
+    /// The guest all of whose matrices are in the slot, or on their way.
     holds: Option<usize>,
     slot_free: Handle<Event>,
     functions: Vec<Loaded>,
@@ -58,6 +62,7 @@ pub(crate) struct Streamer {
 /// A piece, and the bytes of the host's memory that hold it.
 struct Located<'a> {
     piece: Piece<'a>,
+    expert: Option<usize>,
     allocation: usize,
     start: usize,
     end: usize,
@@ -83,7 +88,7 @@ impl Streamer {
         guests: &[GuestPlan],
     ) -> Result<Self> {
         let (mut layouts, mut pinned, mut located) = (HashMap::new(), HashMap::new(), Vec::new());
-        for Loan { guest, matrices, .. } in &cargo.loans {
+        for Loan { guest, matrices, weights, .. } in &cargo.loans {
             let mut pieces = Vec::new();
             for mut piece in matrices.iter().flat_map(|shipment| repack::pieces(shipment, workspace, BATCH_BYTES)) {
                 let (weight, rows) = (piece.weight, piece.rows.clone());
@@ -103,7 +108,8 @@ impl Streamer {
                 (piece.args.places, piece.args.lanes) = (places.at(0), stored.lanes as i32);
                 let at = |row: usize| allocation + stored.start + row * weight.row_bytes();
                 let (start, end) = (at(rows.start), at(rows.end.next_multiple_of(stored.lanes)));
-                pieces.push(Located { piece, allocation, start, end });
+                let expert = weights[&Arc::as_ptr(weight).addr()];
+                pieces.push(Located { piece, expert, allocation, start, end });
             }
             pieces.sort_by_key(|piece| piece.start);
             located.push(pieces);
@@ -116,8 +122,10 @@ impl Streamer {
         let (mut table, mut convoys) = (Table::default(), BTreeMap::new());
         for (loan, mut pieces) in cargo.loans.iter().zip(located) {
             let (mut batches, mut rest) = (Vec::new(), &mut pieces[..]);
-            while let Some(&Located { allocation, start, .. }) = rest.first() {
-                let fits = |next: &&Located| next.allocation == allocation && next.end - start <= capacity;
+            while let Some(&Located { expert, allocation, start, .. }) = rest.first() {
+                let fits = |next: &&Located| {
+                    (next.expert, next.allocation) == (expert, allocation) && next.end - start <= capacity
+                };
                 let (batch, memory);
                 (batch, rest) = rest.split_at_mut(rest.iter().take_while(fits).count());
                 memory = &stages[batches.len() % BATCHES_IN_FLIGHT].memory;
@@ -130,9 +138,10 @@ impl Streamer {
                     from: Address::new(start as u64),
                     bytes: batch[batch.len() - 1].end - start,
                     repacks,
+                    expert,
                 });
             }
-            convoys.insert(loan.guest, Convoy { batches, tiled_bytes: loan.bytes, fewest_rows: loan.fewest_rows });
+            convoys.insert(loan.guest, Convoy { batches, tiled_bytes: loan.bytes });
         }
         Ok(Self {
             stages,
@@ -146,20 +155,23 @@ impl Streamer {
         })
     }
 
-    /// Makes the step's stream wait until the guest's matrices are in the slot.
-    pub(crate) fn borrow(&mut self, step: &Launches, guest: usize) -> Result<()> {
-        self.fetch(step, guest)?;
+    /// Makes the step's stream wait until the guest's matrices are in the slot, but for experts whose count of rows is zero.
+    pub(crate) fn borrow(&mut self, step: &Launches, guest: usize, counts: &[u32]) -> Result<()> {
+        self.fetch(step, guest, counts)?;
         self.stages.iter().try_for_each(|stage| step.driver.await_event(step.stream, &stage.done))
     }
 
     /// Frees the slot behind the step's launches so far, and sends for the matrices that a step like it needs next.
     pub(crate) fn give_back(&mut self, step: &Launches, guest: usize) -> Result<()> {
-        let mut round = self.convoys.range(guest + 1..).chain(&self.convoys);
-        let next = round.find(|(_, convoy)| convoy.fewest_rows <= step.size.rows).map_or(guest, |(&next, _)| next);
-        self.fetch(step, next)
+        match self.convoys.range(guest + 1..).chain(&self.convoys).next() {
+            Some((&next, convoy)) if convoy.batches.iter().all(|batch| batch.expert.is_none()) => {
+                self.fetch(step, next, &[])
+            }
+            _ => Ok(()),
+        }
     }
 
-    fn fetch(&mut self, step: &Launches, guest: usize) -> Result<()> {
+    fn fetch(&mut self, step: &Launches, guest: usize, counts: &[u32]) -> Result<()> {
         if self.holds == Some(guest) {
             return Ok(());
         }
@@ -169,10 +181,15 @@ impl Streamer {
         self.stages.iter().try_for_each(|stage| driver.await_event(step.stream, &stage.done))?;
         driver.fill(step.stream, &step.workspace.slot.memory, convoy.tiled_bytes, 0)?;
         driver.mark(step.stream, &self.slot_free)?;
-        for (index, (batch, stage)) in convoy.batches.iter().zip(self.stages.iter().cycle()).enumerate() {
+        let mut has_waited = [false; BATCHES_IN_FLIGHT];
+        for (batch, index) in convoy.batches.iter().zip((0..BATCHES_IN_FLIGHT).cycle()) {
+            if batch.expert.is_some_and(|expert| counts[expert] == 0) {
+                continue;
+            }
+            let stage = &self.stages[index];
             // SAFETY: the guest outlives the stage's stream, and the stage has room for any batch.
             unsafe { driver.copy(&stage.stream, stage.memory.at(0), batch.from, batch.bytes) }?;
-            if index < BATCHES_IN_FLIGHT {
+            if !std::mem::replace(&mut has_waited[index], true) {
                 driver.await_event(&stage.stream, &self.slot_free)?;
             }
             for repack in &batch.repacks {
@@ -181,7 +198,7 @@ impl Streamer {
             }
         }
         self.stages.iter().try_for_each(|stage| driver.mark(&stage.stream, &stage.done))?;
-        self.holds = Some(guest);
+        self.holds = counts.is_empty().then_some(guest);
         Ok(())
     }
 }

@@ -17,12 +17,12 @@ pub enum Part {
     Embedding,
     /// One layer's experts.
     Experts,
+    /// The matrix that gives the logits, which a prompt uses for its last row alone.
+    Output,
     /// One layer's feed-forward network.
     FeedForward,
     /// Matrices before or after attention, whose cache stays behind.
     Projection,
-    /// The matrix that gives the logits.
-    Output,
     /// Whole layers with their caches.
     Layers,
 }

@@ -91,9 +91,9 @@ fn fit(graph: &Graph, limits: &Limits, device: &Allowance, overflow: Option<&Arc
         (Err(Error::OutOfMemory { .. }), Some(overflow)) => overflow,
         (result, _) => return result,
     };
-    let (pieces, blocks) = (parts::stateless(graph), parts::blocks(graph));
+    let (mut pieces, blocks) = (parts::stateless(graph), parts::blocks(graph));
     // Caches move only once every matrix has.
-    let spilled = |count: usize| {
+    let spilled = |pieces: &[Piece], count: usize| {
         let mut spilled = graph.clone();
         let layers = Piece::of_blocks(&blocks[..count.saturating_sub(pieces.len())]);
         for piece in layers.iter().chain(pieces.iter().take(count)) {
@@ -103,11 +103,16 @@ fn fit(graph: &Graph, limits: &Limits, device: &Allowance, overflow: Option<&Arc
         }
         Ok::<_, Error>(spilled)
     };
+    let fits = |pieces: &[Piece], count| Ok(device.backend.needs(&spilled(pieces, count)?, limits)? <= device.bytes);
+    let up_to = |pieces: &[Piece], part| pieces.partition_point(|piece| piece.part <= part);
     // Streaming has a cost of its own, which an embedding alone does not bring.
-    let fits = |count| Ok(device.backend.needs(&spilled(count)?, limits)? <= device.bytes);
-    let lookups = pieces.iter().take_while(|piece| piece.part == Part::Embedding).count();
-    let most = if fits(lookups)? { lookups } else { pieces.len() + blocks.len() };
-    checked(spilled(least(most, fits)?)?)
+    let (lookups, outputs) = (up_to(&pieces, Part::Embedding), up_to(&pieces, Part::Output));
+    let most = if fits(&pieces, lookups)? { lookups } else { pieces.len() + blocks.len() };
+    // The output matrix is large, and stays where moving it would free more than is needed.
+    if fits(&pieces, outputs)? {
+        pieces.sort_by_key(|piece| piece.part == Part::Output);
+    }
+    checked(spilled(&pieces, least(most, |count| fits(&pieces, count))?)?)
 }
 
 /// The least number that is enough, or else `most`. If one is enough, so are all above it.

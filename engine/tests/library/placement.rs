@@ -66,7 +66,7 @@ fn what_overflows_leaves_in_order_and_changes_no_logit() {
                 placed => placed.unwrap(),
             };
             assert!(device.backend.needs(&placed, &limits()).unwrap() <= device.bytes, "{name} in {percent}%");
-            assert!(parts(&placed).into_iter().filter(|&part| part != Part::Layers).is_sorted());
+            assert!(parts(&placed).into_iter().filter(|part| ![Part::Output, Part::Layers].contains(part)).is_sorted());
             assert_eq!(logits(&placed), expected, "{name} in {percent}%: {:?}", placed.guests());
             seen.extend(parts(&placed));
         }

@@ -149,7 +149,7 @@ impl Lowering<'_> {
     pub(crate) fn ship(&mut self, weights: &[&Arc<Weight>], family: Option<Placed>) -> Result<Placed> {
         let tiling = Tiling::of(weights[0], weights.get(1).map(|up| &***up))?;
         // A router's split copy is made for the device, so no guest has it.
-        let loan = self.loan.as_mut().filter(|loan| loan.weights.contains(&Arc::as_ptr(weights[0]).addr()));
+        let loan = self.loan.as_mut().filter(|loan| loan.weights.contains_key(&Arc::as_ptr(weights[0]).addr()));
         let is_lent = loan.is_some();
         let (shipments, end) = match loan {
             Some(loan) => (&mut loan.matrices, &mut loan.bytes),

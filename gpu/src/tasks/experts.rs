@@ -9,7 +9,7 @@ use std::sync::Arc;
 
 use castiron_graph::{EXACT_ROWS, Error, Expert, Experts, Limits, Result, Value};
 use constants::Scorer;
-use layout::{Sizes, row_bytes};
+use layout::{Layout, Sizes, row_bytes};
 
 use super::{
     THREADS, Task,
@@ -71,6 +71,11 @@ struct Mixture {
     output: BufferId,
 }
 
+/// The launches up to the picks, which leave each expert's number of rows in the counters.
+struct Picking(Arc<Mixture>);
+/// The rest.
+struct Mixing(Arc<Mixture>);
+
 impl Lowering<'_> {
     pub(crate) fn experts(&mut self, input: Value, experts: &Experts, output: Value) -> Result<()> {
         let (router, width) = (&experts.router, experts.norm.gains.len());
@@ -117,7 +122,12 @@ impl Lowering<'_> {
             input: self.read(input),
             output: self.write(output, false),
         };
-        self.push(task.output, task);
+        let (input, output, task) = (task.input, task.output, Arc::new(task));
+        self.push(output, Picking(task.clone()));
+        self.borrow_picked_experts(output, count);
+        self.keep(input);
+        self.keep(output);
+        self.push(output, Mixing(task));
         Ok(())
     }
 
@@ -194,17 +204,21 @@ impl Mixture {
             self.scorer.launch(product, None, &step.context(index + 1)),
         ]
     }
-}
 
-impl Task for Mixture {
-    fn launches(&self, step: &Launches, index: usize) -> Vec<Launch> {
-        let (context, input, sizes) = (step.context(index), step.activations(self.input), self.sizes);
+    /// Whether there is one row, for which the matmuls pick.
+    fn is_alone(&self, rows: usize) -> bool {
+        rows == 1 && self.gates.kernels.prepares(1) && self.gates.kernels.picks() && self.downs.kernels.picks()
+    }
+
+    fn layout(&self, rows: usize, multiprocessors: usize) -> Layout {
+        self.sizes.layout(rows, self.scorer.scratch_bytes(multiprocessors))
+    }
+
+    fn args(&self, step: &Launches, index: usize) -> ExpertsArgs {
+        let (context, input) = (step.context(index), step.activations(self.input));
         let (rows, scratch) = (input.rows as usize, context.scratch);
-        let group_rows = self.group_rows(rows);
-        let alone =
-            rows == 1 && self.gates.kernels.prepares(1) && self.gates.kernels.picks() && self.downs.kernels.picks();
-        let at = sizes.layout(rows, self.scorer.scratch_bytes(context.multiprocessors));
-        let args = ExpertsArgs {
+        let at = self.layout(rows, context.multiprocessors);
+        ExpertsArgs {
             x: Activations {
                 operand: scratch.offset(at.gathered),
                 scales: scratch.offset(at.gathered_scales),
@@ -220,7 +234,7 @@ impl Task for Mixture {
             router_bias: step.constant(self.router_bias),
             expert_scales: self.expert_scales.map(|scales| step.constant(scales)).unwrap_or_default(),
             scores: scratch.offset(at.scores),
-            picks: if alone { Address::default() } else { scratch.offset(at.picks) },
+            picks: if self.is_alone(rows) { Address::default() } else { scratch.offset(at.picks) },
             counts: context.counters,
             groups: scratch.offset(at.groups),
             group_count: scratch.offset(at.group_count),
@@ -228,13 +242,29 @@ impl Task for Mixture {
             residual: if self.residual { input.values } else { Address::default() },
             output: step.values(self.output),
             split: (rows > EXACT_ROWS).into(),
-            group_rows: group_rows as i32,
-        };
-        let mut launches = self.score(args, step, index);
-        if !alone {
-            launches.push(self.pick.launch([rows.div_ceil(self.pick.threads() / 32), 1], args));
-            launches.push(self.gather.launch([rows, 1], args));
+            group_rows: self.group_rows(rows) as i32,
         }
+    }
+}
+
+impl Task for Picking {
+    fn launches(&self, step: &Launches, index: usize) -> Vec<Launch> {
+        let (mixture, args) = (&self.0, self.0.args(step, index));
+        let (rows, mut launches) = (args.x.rows as usize, mixture.score(args, step, index));
+        if !mixture.is_alone(rows) {
+            launches.push(mixture.pick.launch([rows.div_ceil(mixture.pick.threads() / 32), 1], args));
+        }
+        launches
+    }
+}
+
+impl Task for Mixing {
+    fn launches(&self, step: &Launches, index: usize) -> Vec<Launch> {
+        let (mixture, args, context) = (&self.0, self.0.args(step, index), step.context(index));
+        let (rows, group_rows, sizes) = (args.x.rows as usize, args.group_rows as usize, mixture.sizes);
+        let (alone, at, scratch) =
+            (mixture.is_alone(rows), mixture.layout(rows, context.multiprocessors), context.scratch);
+        let mut launches = Vec::from_iter((!alone).then(|| mixture.gather.launch([rows, 1], args)));
 
         let groups = |known_early: bool, output_row_bytes: usize| Groups {
             list: args.groups,
@@ -251,27 +281,27 @@ impl Task for Mixture {
             values: Address::default(),
             operand,
             scales,
-            rows: input.rows,
+            rows: args.x.rows,
             width: sizes.hidden_width as i32,
         };
-        let gates = self.gates.args(step, args.x, hidden, groups(false, row_bytes::<u16>(sizes.hidden_width)));
-        launches.push(self.gates.kernels.launch(
+        let gates = mixture.gates.args(step, args.x, hidden, groups(false, row_bytes::<u16>(sizes.hidden_width)));
+        launches.push(mixture.gates.kernels.launch(
             gates,
             alone.then_some(args.how),
             &step.context(index + launches.len()),
         ));
-        let products = Activations { values: args.products, ..input };
-        let downs = self.downs.args(step, hidden, products, groups(true, row_bytes::<f32>(sizes.width)));
-        launches.push(self.downs.kernels.launch(downs, None, &step.context(index + launches.len())));
-        launches.push(self.mix.launch([sizes.width.div_ceil(4 * self.mix.threads()), rows], args));
+        let products = Activations { values: args.products, ..step.activations(mixture.input) };
+        let downs = mixture.downs.args(step, hidden, products, groups(true, row_bytes::<f32>(sizes.width)));
+        launches.push(mixture.downs.kernels.launch(downs, None, &step.context(index + launches.len())));
+        launches.push(mixture.mix.launch([sizes.width.div_ceil(4 * mixture.mix.threads()), rows], args));
         launches
     }
 
     fn scratch_bytes(&self, limits: &Limits, multiprocessors: usize) -> usize {
-        self.sizes.layout(limits.rows, self.scorer.scratch_bytes(multiprocessors)).bytes
+        self.0.layout(limits.rows, multiprocessors).bytes
     }
 
     fn counters(&self, _: &Limits) -> usize {
-        self.sizes.scores()
+        self.0.sizes.scores()
     }
 }

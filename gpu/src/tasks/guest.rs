@@ -1,14 +1,15 @@
 //! A guest's part of a step. Few rows go to the guest; for many, its matrices come here.
 
-use std::sync::Arc;
+use std::{collections::HashMap, sync::Arc};
 
-use castiron_graph::{GuestPlan, Limits, Result, Value, fusion::GuestStage};
+use castiron_graph::{Guest, GuestPlan, Limits, Op, Part, Result, Value, Weight, fusion::GuestStage};
 
 use super::{HostWork, Task};
 use crate::{
     Driver, Event, Handle, HostMemory, Launch, Program, SPAN_COLUMNS,
     launches::Launches,
     program::{BufferId, Loan, Lowering},
+    step_info::CHUNK_BYTES,
     streaming::Streamer,
 };
 
@@ -51,21 +52,50 @@ struct Streamed {
     task: Box<dyn Task>,
 }
 
-/// Before those tasks, or after them.
+/// What the host does for those tasks.
 struct Turn {
     guest: usize,
     fewest_rows: usize,
-    act: fn(&mut Streamer, &Launches, usize) -> Result<()>,
+    act: Act,
+}
+
+enum Act {
+    Borrow,
+    /// Only those of so many experts that have rows. Even a long prompt leaves some out.
+    BorrowPicked(usize),
+    GiveBack,
+}
+
+/// See [`Loan::weights`].
+fn weights_of(guest: &Guest) -> HashMap<usize, Option<usize>> {
+    let (mut weights, address) = (HashMap::new(), |weight: &Arc<Weight>| Arc::as_ptr(weight).addr());
+    for node in guest.outputs.iter().flat_map(|(_, graph)| graph.nodes()) {
+        weights.extend(node.op.weights().into_iter().map(|weight| (address(weight), None)));
+        if let Op::Experts(_, experts) = &node.op {
+            for (index, expert) in experts.routed.iter().enumerate() {
+                weights.extend(expert.matrices.iter().map(|weight| (address(weight), Some(index))));
+            }
+        }
+    }
+    weights
 }
 
 impl Lowering<'_> {
+    /// Does nothing unless the experts are a guest's.
+    pub(crate) fn borrow_picked_experts(&mut self, rows_of: BufferId, experts: usize) {
+        if let Some(Loan { guest, fewest_rows, .. }) = self.loan {
+            self.push(rows_of, Turn { guest, fewest_rows, act: Act::BorrowPicked(experts) });
+        }
+    }
+
     pub(crate) fn guest(&mut self, stage: &GuestStage) -> Result<()> {
         let (index, guest) = (stage.guest, &self.graph.guests()[stage.guest]);
         if let Some(fewest_rows) = guest.streamed_from {
             let (rows, turn) = (guest.rows(self.graph), |act| Box::new(Turn { guest: index, fewest_rows, act }));
-            self.tasks.push((rows, turn(Streamer::borrow)));
-            let nodes = guest.outputs.iter().flat_map(|(_, graph)| graph.nodes());
-            let weights = nodes.flat_map(|node| node.op.weights()).map(|weight| Arc::as_ptr(weight).addr()).collect();
+            if guest.part != Part::Experts {
+                self.tasks.push((rows, turn(Act::Borrow)));
+            }
+            let weights = weights_of(guest);
             self.loan = Some(Loan { guest: index, fewest_rows, weights, matrices: Vec::new(), bytes: 0 });
             let first = self.tasks.len();
             stage.stages.iter().try_for_each(|stage| self.stage(stage))?;
@@ -73,7 +103,7 @@ impl Lowering<'_> {
                 self.tasks.push((rows, Box::new(Streamed { fewest_rows, task })));
             }
             self.cargo.loans.extend(self.loan.take());
-            self.tasks.push((rows, turn(Streamer::give_back)));
+            self.tasks.push((rows, turn(Act::GiveBack)));
         } else {
             stage.outputs.iter().for_each(|&output| _ = self.write(output, false));
         }
@@ -144,6 +174,14 @@ impl Task for Streamed {
         if step.size.rows < self.fewest_rows { Vec::new() } else { self.task.launches(step, index) }
     }
 
+    fn host_work(&self) -> Option<&dyn HostWork> {
+        self.task.host_work()
+    }
+
+    fn mailbox_bytes(&self, limits: &Limits) -> usize {
+        self.task.mailbox_bytes(limits)
+    }
+
     fn scratch_bytes(&self, limits: &Limits, multiprocessors: usize) -> usize {
         self.task.scratch_bytes(limits, multiprocessors)
     }
@@ -153,15 +191,39 @@ impl Task for Streamed {
     }
 }
 
+impl Turn {
+    /// The size of the counts of the experts' rows.
+    fn count_bytes(&self) -> usize {
+        let Act::BorrowPicked(experts) = self.act else { return 0 };
+        (experts * size_of::<u32>()).next_multiple_of(CHUNK_BYTES)
+    }
+}
+
 impl Task for Turn {
     fn host_work(&self) -> Option<&dyn HostWork> {
         Some(self)
+    }
+
+    fn mailbox_bytes(&self, _: &Limits) -> usize {
+        self.count_bytes()
     }
 }
 
 impl HostWork for Turn {
     fn run(&self, step: &Launches) -> Result<()> {
         let Some((_, guests)) = step.guests.filter(|_| step.size.rows >= self.fewest_rows) else { return Ok(()) };
-        guests.borrow_mut().streamer.as_mut().map_or(Ok(()), |streamer| (self.act)(streamer, step, self.guest))
+        let Guests { streamer: Some(streamer), mailbox, posted, .. } = &mut *guests.borrow_mut() else { return Ok(()) };
+        match self.act {
+            Act::Borrow => streamer.borrow(step, self.guest, &[]),
+            Act::BorrowPicked(experts) => {
+                step.queue_copy(mailbox.at(0), step.context(0).counters.offset(0), self.count_bytes())?;
+                step.driver.mark(step.stream, posted)?;
+                step.driver.wait(posted)?;
+                // SAFETY: the device has written these counts, and has no more work.
+                streamer
+                    .borrow(step, self.guest, unsafe { std::slice::from_raw_parts(mailbox.at(0).on_host(), experts) })
+            }
+            Act::GiveBack => streamer.give_back(step, self.guest),
+        }
     }
 }

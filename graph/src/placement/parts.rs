@@ -10,7 +10,7 @@ use crate::{
     fusion::{self, Accepts, AttentionStage, Keys, MatmulStage, Products, Stage},
 };
 
-/// A matrix is worth sending over the bus once it gets this many rows: the CPU reads it faster than the bus carries it,
+/// A matrix is worth sending over the bus in a step of this many rows: the CPU reads it faster than the bus carries it,
 /// but falls behind when arithmetic sets its pace.
 const ROWS_WORTH_STREAMING: usize = 2 * EXACT_ROWS;
 
@@ -29,22 +29,15 @@ impl Piece {
     }
 
     pub fn guest(&self, graph: &Graph, backend: &Arc<dyn Backend>, limits: &Limits) -> Result<Guest> {
-        let last = graph.node(self.outputs[0]);
-        let streamed_from = match (self.part, &last.op) {
-            (Part::Experts, Op::Experts(_, experts)) => {
-                // A group of few rows costs the CPU more for each than a dense matrix's many.
-                Some((EXACT_ROWS * experts.routed.len() / experts.router.chosen).max(ROWS_WORTH_STREAMING))
-            }
-            (Part::FeedForward | Part::Projection, _) => Some(ROWS_WORTH_STREAMING),
-            _ => None,
-        };
+        let may_stream = matches!(self.part, Part::Experts | Part::FeedForward | Part::Projection)
+            && graph.node(self.outputs[0]).rows == Rows::All;
         let output = |&output: &Value| Ok((output, graph.extract(&self.inputs, output)?));
         Ok(Guest {
             backend: backend.clone(),
             part: self.part,
             inputs: self.inputs.clone(),
             outputs: self.outputs.iter().map(output).collect::<Result<_>>()?,
-            streamed_from: streamed_from.filter(|&rows| last.rows == Rows::All && rows <= limits.rows),
+            streamed_from: Some(ROWS_WORTH_STREAMING).filter(|&rows| may_stream && rows <= limits.rows),
         })
     }
 }
