@@ -113,10 +113,10 @@ pub(crate) struct TiledMatmul {
     variants: Vec<Variant>,
 }
 
-/// Experts gain nothing from turns.
+/// Experts gain nothing from turns, and a gate writes only a quarter of the bytes.
 fn suits_turns(shape: &MatmulShape) -> bool {
     let is_narrow = shape.kinds().concat().iter().all(|format| format.own <= WIDEST_SLOT_IN_TURNS);
-    shape.routing.is_none() && shape.tiles() <= MOST_TILES_IN_TURNS && is_narrow
+    shape.routing.is_none() && shape.gate.is_none() && shape.tiles() <= MOST_TILES_IN_TURNS && is_narrow
 }
 
 /// The spans in a slot of the weights' ring. Whole tiles of f16 are so large that the operand's copies would wait behind
