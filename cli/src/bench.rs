@@ -31,7 +31,7 @@ pub struct Args {
     /// Sequences that generate together
     #[arg(long, value_name = "N,..", value_delimiter = ',', default_value = "1")]
     sequences: Vec<usize>,
-    /// The most prompt tokens in a step [default: 2048 on a GPU, or 4096 with experts; 512 on the CPU, or 256 for a small model]
+    /// The most prompt tokens in a step [default: 2048 on a GPU, or 4096 with experts; 512 on the CPU, or 192 for a small model]
     #[arg(long, value_name = "N")]
     batch_size: Option<usize>,
     #[command(flatten)]

@@ -45,7 +45,7 @@ pub struct Args {
     /// Read each prompt of a batch whole, even if another began the same way; up to 16 at once then repeat bit for bit
     #[arg(long, requires = "batch")]
     no_reuse: bool,
-    /// The most prompt tokens in a step [default: 2048 or 4096 on a GPU, 256 or 512 on the CPU]
+    /// The most prompt tokens in a step [default: 2048 or 4096 on a GPU, 192 or 512 on the CPU]
     #[arg(long, value_name = "N")]
     batch_size: Option<usize>,
     #[command(flatten)]

@@ -38,7 +38,7 @@ pub struct Options {
     /// How the cache stores keys and values.
     pub cache_type: CacheType,
     /// The most prompt tokens in a step. By default 2,048 on a GPU, or 4,096 for a model with experts, and 512 on the
-    /// CPU, or 256 for weights under 256 MiB.
+    /// CPU, or 192 for weights under 256 MiB.
     pub batch: Option<usize>,
     /// Rows of logits to make room for, so that [`Sequence::logits`](crate::Sequence::logits) gets that many from
     /// each step. There is always room for `max_sequences`, and for 16.

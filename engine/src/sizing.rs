@@ -75,7 +75,7 @@ impl Room {
         let spare_bytes = free.saturating_sub(weight_bytes(graph, device));
         let default_batch = match device.id() {
             // A step's working memory would be a large share of so small a model's.
-            DeviceChoice::Cpu if weight_bytes(graph, device) < 256 << 20 => 256,
+            DeviceChoice::Cpu if weight_bytes(graph, device) < 256 << 20 => 192,
             DeviceChoice::Cpu => 512,
             _ if spare_bytes >= ROOM_FOR_LARGE_STEPS => largest_batch(graph),
             _ => GPU_BATCH,
