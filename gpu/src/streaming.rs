@@ -4,7 +4,7 @@
 //! while this one's are in use, but for experts, which are sent for once it is known that they have rows.
 
 use std::{
-    collections::{BTreeMap, HashMap, hash_map::Entry},
+    collections::{HashMap, hash_map::Entry},
     sync::Arc,
 };
 
@@ -14,13 +14,15 @@ use crate::{
     DeviceMemory, Driver, Event, Handle, HostMemory, Loaded, Stream,
     args::Address,
     launches::Launches,
-    program::{Cargo, Loan},
+    program::{ALIGNMENT, Cargo, Loan},
     repack::{self, Piece, Repack, Table},
     workspace::Workspace,
 };
 
 const BATCH_BYTES: usize = 8 << 20;
-const BATCHES_IN_FLIGHT: usize = 3;
+/// Small batches take about as long to repack as large ones, so more of them are in flight.
+const BYTES_IN_FLIGHT: usize = 3 * BATCH_BYTES;
+const BATCHES_IN_FLIGHT: [usize; 2] = [3, 8];
 
 /// Where one batch of rows waits.
 struct Stage {
@@ -41,6 +43,7 @@ struct Batch {
 }
 
 struct Convoy {
+    guest: usize,
     batches: Vec<Batch>,
     /// What they take of the slot.
     tiled_bytes: usize,
@@ -48,8 +51,8 @@ struct Convoy {
 
 pub(crate) struct Streamer {
     stages: Vec<Stage>,
-    /// By guest.
-    convoys: BTreeMap<usize, Convoy>,
+    /// In the order that a step uses them.
+    convoys: Vec<Convoy>,
     /// The guest all of whose matrices are in the slot, or on their way.
     holds: Option<usize>,
     slot_free: Handle<Event>,
@@ -66,6 +69,20 @@ struct Located<'a> {
     allocation: usize,
     start: usize,
     end: usize,
+}
+
+/// Groups pieces that lie together, and that belong to one expert if to any.
+fn batches(mut pieces: Vec<Located>) -> Vec<Vec<Located>> {
+    pieces.sort_by_key(|piece| piece.start);
+    let mut batches = Vec::<Vec<Located>>::new();
+    for piece in pieces {
+        let is_alike = |first: &Located| (first.expert, first.allocation) == (piece.expert, piece.allocation);
+        match batches.last_mut().filter(|batch| is_alike(&batch[0]) && piece.end - batch[0].start <= BATCH_BYTES) {
+            Some(batch) => batch.push(piece),
+            None => batches.push(vec![piece]),
+        }
+    }
+    batches
 }
 
 /// For each byte of a row, where it lies in a set's first row, and in the top two bits the logarithm of its unit's size.
@@ -111,37 +128,27 @@ impl Streamer {
                 let expert = weights[&Arc::as_ptr(weight).addr()];
                 pieces.push(Located { piece, expert, allocation, start, end });
             }
-            pieces.sort_by_key(|piece| piece.start);
-            located.push(pieces);
+            located.push(batches(pieces));
         }
 
-        let capacity = located.iter().flatten().map(|piece| piece.end - piece.start).fold(BATCH_BYTES, usize::max);
+        let span = |batch: &[Located]| batch[batch.len() - 1].end - batch[0].start;
+        let capacity = located.iter().flatten().map(|batch| span(batch)).max().unwrap_or(1).next_multiple_of(ALIGNMENT);
         let stage =
             |_| Ok(Stage { stream: driver.stream()?, memory: driver.allocate(2 * capacity)?, done: driver.event()? });
-        let stages = (0..BATCHES_IN_FLIGHT).map(stage).collect::<Result<Vec<_>>>()?;
-        let (mut table, mut convoys) = (Table::default(), BTreeMap::new());
-        for (loan, mut pieces) in cargo.loans.iter().zip(located) {
-            let (mut batches, mut rest) = (Vec::new(), &mut pieces[..]);
-            while let Some(&Located { expert, allocation, start, .. }) = rest.first() {
-                let fits = |next: &&Located| {
-                    (next.expert, next.allocation) == (expert, allocation) && next.end - start <= capacity
-                };
-                let (batch, memory);
-                (batch, rest) = rest.split_at_mut(rest.iter().take_while(fits).count());
-                memory = &stages[batches.len() % BATCHES_IN_FLIGHT].memory;
-                for Located { piece, start: own, .. } in &mut *batch {
+        let [fewest, most] = BATCHES_IN_FLIGHT;
+        let stages = (0..(BYTES_IN_FLIGHT / capacity).clamp(fewest, most)).map(stage).collect::<Result<Vec<_>>>()?;
+        let (mut table, mut convoys) = (Table::default(), Vec::new());
+        for (loan, batches) in cargo.loans.iter().zip(located) {
+            let batches = batches.into_iter().zip(stages.iter().cycle()).map(|(mut batch, Stage { memory, .. })| {
+                let Located { start, expert, .. } = batch[0];
+                for Located { piece, start: own, .. } in &mut batch {
                     (piece.args.sets, piece.args.source) =
                         (memory.at(*own - start), memory.at(capacity + *own - start));
                 }
                 let repacks = table.add(batch.iter().map(|located| &located.piece).collect());
-                batches.push(Batch {
-                    from: Address::new(start as u64),
-                    bytes: batch[batch.len() - 1].end - start,
-                    repacks,
-                    expert,
-                });
-            }
-            convoys.insert(loan.guest, Convoy { batches, tiled_bytes: loan.bytes });
+                Batch { from: Address::new(start as u64), bytes: span(&batch), repacks, expert }
+            });
+            convoys.push(Convoy { guest: loan.guest, batches: batches.collect(), tiled_bytes: loan.bytes });
         }
         Ok(Self {
             stages,
@@ -163,26 +170,26 @@ impl Streamer {
 
     /// Frees the slot behind the step's launches so far, and sends for the matrices that a step like it needs next.
     pub(crate) fn give_back(&mut self, step: &Launches, guest: usize) -> Result<()> {
-        match self.convoys.range(guest + 1..).chain(&self.convoys).next() {
-            Some((&next, convoy)) if convoy.batches.iter().all(|batch| batch.expert.is_none()) => {
-                self.fetch(step, next, &[])
-            }
-            _ => Ok(()),
-        }
+        let next = &self.convoys[(self.turn_of(guest) + 1) % self.convoys.len()];
+        if next.batches.iter().any(|batch| batch.expert.is_some()) { Ok(()) } else { self.fetch(step, next.guest, &[]) }
+    }
+
+    fn turn_of(&self, guest: usize) -> usize {
+        self.convoys.iter().position(|convoy| convoy.guest == guest).expect("only a guest that lends takes a turn")
     }
 
     fn fetch(&mut self, step: &Launches, guest: usize, counts: &[u32]) -> Result<()> {
         if self.holds == Some(guest) {
             return Ok(());
         }
-        let (driver, convoy) = (step.driver, &self.convoys[&guest]);
+        let (driver, convoy) = (step.driver, &self.convoys[self.turn_of(guest)]);
         self.holds = None;
         // Matrices that were sent for and not used may still be arriving.
         self.stages.iter().try_for_each(|stage| driver.await_event(step.stream, &stage.done))?;
         driver.fill(step.stream, &step.workspace.slot.memory, convoy.tiled_bytes, 0)?;
         driver.mark(step.stream, &self.slot_free)?;
-        let mut has_waited = [false; BATCHES_IN_FLIGHT];
-        for (batch, index) in convoy.batches.iter().zip((0..BATCHES_IN_FLIGHT).cycle()) {
+        let mut has_waited = vec![false; self.stages.len()];
+        for (batch, index) in convoy.batches.iter().zip((0..self.stages.len()).cycle()) {
             if batch.expert.is_some_and(|expert| counts[expert] == 0) {
                 continue;
             }
