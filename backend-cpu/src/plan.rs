@@ -24,16 +24,7 @@ use crate::{
     workspace::Workspace,
 };
 
-const FUSIONS: Accepts = Accepts {
-    norm: true,
-    epilogue: true,
-    merged: usize::MAX,
-    rope: true,
-    shared_rope: true,
-    head_norms: true,
-    attention_gate: true,
-    ..Accepts::NOTHING
-};
+const FUSIONS: Accepts = Accepts { norm_sums: 0, ..Accepts::EVERYTHING };
 
 enum Work<S: Simd> {
     Matmul(Rows, Matmul<S>),
