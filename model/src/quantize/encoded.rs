@@ -12,6 +12,8 @@ const WEIGHTS: usize = 2048;
 pub(super) fn encoded(name: &str, tensor: Tensor, target: WeightType, importance: Option<Importance>) -> Tensor {
     let (name, stored, source) = (name.to_owned(), tensor.weight_type, tensor.bytes.clone());
     let (block, width) = (target.block_len() * stored.block_bytes(), tensor.shape.last().copied().unwrap_or(1));
+    // Q8_0 is rounded plainly, so it is spared the pass over the matrix.
+    let importance = importance.filter(|_| target != WeightType::Q8_0);
     let size = source.len() / block * target.block_bytes();
     let bytes = Bytes::deferred(size, target.block_bytes(), vec![source.clone()], move |first, out| {
         let floats = source.read(first * block..(first + out.len() / target.block_bytes()) * block)?;

@@ -98,20 +98,6 @@ impl Encoding for Q5_1 {
     }
 }
 
-pub struct Q8_0;
-
-impl Encoding for Q8_0 {
-    const TYPE: WeightType = WeightType::Q8_0;
-    /// Some kernels elsewhere negate codes, so -128 is left out.
-    const LEVELS: Levels = Levels::Integers(-127.0, 127.0);
-    const SEARCH: Search = Search::Scales { peak_levels: &runs::<12>(127.0, &[(116.4, 0.97, 11)]) };
-
-    #[inline(always)]
-    fn write(codes: &[u8], factors: Factors, block: &mut [u8]) {
-        after_f16(block, factors.scale).iter_mut().zip(codes).for_each(|(byte, code)| *byte = code.wrapping_sub(127));
-    }
-}
-
 pub struct Q4_K;
 
 impl Encoding for Q4_K {

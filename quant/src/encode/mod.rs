@@ -1,4 +1,4 @@
-//! Encoders. Floats are rounded to the nearest; for the other types, the scales are searched for.
+//! Encoders. Floats and Q8_0 are rounded to the nearest; for the other types, the scales are searched for.
 
 mod blocks;
 mod columns;
@@ -34,6 +34,7 @@ impl WeightType {
 
     /// As [`encode`](Self::encode), with a positive factor on each value's squared error, such as
     /// [`Columns`] gives. `importance` is for whole blocks, and those beyond its end have factors of one.
+    /// Floats and Q8_0 ignore it.
     pub fn encode_by_importance(self, values: &[f32], importance: &[f32], out: &mut [u8]) -> Result<()> {
         let encoder = self.encoder().ok_or(Error::NoEncoder(self))?;
         if self.row_bytes(values.len()) != Some(out.len()) {
@@ -54,7 +55,12 @@ impl WeightType {
             Self::Q4_0 => searched::<Q4_0, 32>,
             Self::Q5_0 => searched::<Q5_0, 32>,
             Self::Q5_1 => searched::<Q5_1, 32>,
-            Self::Q8_0 => searched::<Q8_0, 32>,
+            Self::Q8_0 => |values, _, out| {
+                widest(
+                    #[inline(always)]
+                    || eight_bits(values, out),
+                )
+            },
             Self::Q4_K => searched::<Q4_K, 32>,
             Self::Q5_K => searched::<Q5_K, 32>,
             Self::Q6_K => searched::<Q6_K, 16>,
@@ -72,6 +78,22 @@ fn floats<const BYTES: usize>(
 ) -> Result<(), usize> {
     for (index, (&value, bytes)) in values.iter().zip(out.as_chunks_mut().0).enumerate() {
         *bytes = encode(value).ok_or(index)?;
+    }
+    Ok(())
+}
+
+/// Q8_0, with each block's largest weight at 127. A search lowers the error, but not the perplexity.
+#[inline(always)]
+fn eight_bits(values: &[f32], out: &mut [u8]) -> Result<(), usize> {
+    for (index, (weights, block)) in values.as_chunks::<32>().0.iter().zip(out.as_chunks_mut::<34>().0).enumerate() {
+        let scale = f32::from_bits(weights.iter().fold(0, |most, weight| weight.abs().to_bits().max(most))) / 127.0;
+        block[..2].copy_from_slice(&finite_f16(scale).ok_or_else(|| index * 32 + peak(weights))?);
+        // A scale this small loses many bits in f16, so the codes follow what is stored.
+        let scale = if scale < f16::MIN_POSITIVE.to_f32() { f16::from_f32(scale).to_f32() } else { scale };
+        let gain = if scale > 0.0 { scale.recip() } else { 0.0 };
+        // Adding 1.5 * 2^23 leaves a small whole number in the low bits, which vectorises where a cast does not.
+        let code = |weight: f32| ((weight * gain).clamp(-127.0, 127.0).round() + 12_582_912.0).to_bits() as u8;
+        block[2..].iter_mut().zip(weights).for_each(|(byte, &weight)| *byte = code(weight));
     }
     Ok(())
 }
