@@ -1,7 +1,5 @@
 //! Turns a model's options and the device's free memory into the limits of its plan.
 
-use std::{collections::HashSet, sync::Arc};
-
 use castiron_graph::{EXACT_ROWS, Footprint, Graph, Limits, Op, PAGE_POSITIONS};
 
 use crate::{Device, DeviceChoice, Error, Options, Result, WeightType, graph::Weight, scheduler::Layers};
@@ -44,9 +42,7 @@ impl MemoryNeeded {
 }
 
 fn weight_bytes(graph: &Graph, device: &Device) -> u64 {
-    let mut seen = HashSet::new();
-    let weights = graph.nodes().iter().flat_map(|node| node.op.weights());
-    weights.filter(|weight| seen.insert(Arc::as_ptr(weight))).map(|w| MemoryNeeded::of_weight(w, device)).sum()
+    graph.weights().map(|weight| MemoryNeeded::of_weight(weight, device)).sum()
 }
 
 /// The default batch on a GPU, if memory allows. Each expert gets only a few of a step's rows.

@@ -87,14 +87,20 @@ impl Graph {
         self.guests.push(guest);
     }
 
-    /// The size of its matrices, a tied one counted once.
+    /// Its matrices, a tied one given once.
+    pub fn weights(&self) -> impl Iterator<Item = &Arc<Weight>> {
+        distinct_weights(self.nodes.iter())
+    }
+
+    /// Their size.
     pub fn weight_bytes(&self) -> u64 {
-        weight_bytes(self.nodes.iter())
+        self.weights().map(|weight| weight.bytes().len() as u64).sum()
     }
 
     /// The same for the nodes that no guest runs.
     pub fn own_weight_bytes(&self) -> u64 {
-        weight_bytes(self.nodes.iter().filter(|node| node.guest.is_none()))
+        let own = self.nodes.iter().filter(|node| node.guest.is_none());
+        distinct_weights(own).map(|weight| weight.bytes().len() as u64).sum()
     }
 
     /// The shape of each attention node that has a cache of its own, in order.
@@ -352,9 +358,9 @@ impl Graph {
     }
 }
 
-fn weight_bytes<'a>(nodes: impl Iterator<Item = &'a Node>) -> u64 {
-    let (weights, mut seen) = (nodes.flat_map(|node| node.op.weights()), HashSet::new());
-    weights.filter(|weight| seen.insert(Arc::as_ptr(weight))).map(|weight| weight.bytes().len() as u64).sum()
+fn distinct_weights<'a>(nodes: impl Iterator<Item = &'a Node>) -> impl Iterator<Item = &'a Arc<Weight>> {
+    let mut seen = HashSet::new();
+    nodes.flat_map(|node| node.op.weights()).filter(move |weight| seen.insert(Arc::as_ptr(weight)))
 }
 
 fn is_positive(x: f32) -> bool {
